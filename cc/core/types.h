@@ -148,6 +148,8 @@ struct SettingSource {
 // What all the variables of a call share.
 struct Call {
   SettingSource settings[kCommonSettings + kMaxCoefficients];
+  SettingSource micro_steps;  // unless its data are null, it replaces micro_step_weight
+  SettingSource streams;      // likewise, it replaces the id in the random bits
   int32_t setting_count;
   uint32_t seed;
   float micro_step_weight;  // 1 / accumulation steps

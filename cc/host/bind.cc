@@ -15,7 +15,17 @@ constexpr DType kBFloat16 = DType::kBFloat16, kUInt8 = DType::kUInt8;
 // Hands out a list of arrays in order, checking each against what is expected next.
 class Reader {
  public:
-  Reader(const char* name, const std::vector<Array>& arrays) : name_(name), arrays_(arrays) {}
+  Reader(const char* name, const std::vector<Array>& arrays, size_t first = 0)
+      : name_(name), arrays_(arrays), next_(std::min(first, arrays.size())) {}
+
+  // Passes over `count` arrays, if the first of them has shape [0].
+  bool SkipIfMissing(size_t count) {
+    if (arrays_.size() - next_ < count) return false;
+    const Shape& shape = arrays_[next_].shape;
+    if (shape.size() != 1 || shape[0] != 0) return false;
+    next_ += count;
+    return true;
+  }
 
   const Array& Next(int id, const char* role, DTypes dtypes) {
     if (next_ == arrays_.size()) {
@@ -49,7 +59,7 @@ class Reader {
  private:
   const char* name_;
   const std::vector<Array>& arrays_;
-  size_t next_ = 0;
+  size_t next_;
 };
 
 Buffer BufferOf(const Array& array) { return {array.data, nullptr, array.dtype, true}; }
@@ -59,7 +69,7 @@ int64_t Extent(const Shape& shape, size_t begin, size_t end) {
   return ElementCount(Shape(shape.begin() + begin, shape.begin() + end));
 }
 
-// tf_optim/_engine/geometry.py makes the same cuts.
+// tf_optim/_state/geometry.py makes the same cuts.
 Geometry CutIntoRuns(const Tensor& t, const VariablePlan& plan, const Shape& shape) {
   Geometry m = {};
   m.cols = plan.gate_block ? shape.back() : plan.packed_gate || plan.lazy ? t.row_size : t.size;
@@ -135,11 +145,11 @@ void BindGate(const VariablePlan& plan, const Shape& shape, Reader& inputs, Tens
 }
 
 void ChooseTraversals(const VariablePlan& plan, bool accumulates, Tensor& t) {
-  const bool has_idle_rows = plan.lazy && (plan.sparse || plan.skip_zero_rows || accumulates);
+  const bool has_idle_rows = plan.lazy && (t.sparse || plan.skip_zero_rows || accumulates);
   const Traversal all = has_idle_rows ? Traversal::kRows : Traversal::kRanges;
   // The ids alone will do unless something lives on the other rows: earlier micro-steps, an
   // average that advances, or slots that a rule sums over.
-  const bool ids_suffice = plan.sparse && !accumulates;
+  const bool ids_suffice = t.sparse && !accumulates;
   const bool sums_slots = plan.rule.sums_pass == Pass::kMeasure;
   t.measure_by = ids_suffice && (plan.lazy || !sums_slots) ? Traversal::kIds : all;
   t.update_by = ids_suffice && plan.lazy && !plan.average ? Traversal::kIds : all;
@@ -148,15 +158,17 @@ void ChooseTraversals(const VariablePlan& plan, bool accumulates, Tensor& t) {
   if (!gated && !t.grouped) t.geometry = CutIntoRuns(t, VariablePlan{}, {});
   const bool one_run = t.geometry.run >= t.size;
   t.unit_size = has_idle_rows ? t.row_size : one_run ? kTile : t.geometry.cols;
-  t.by_strips = t.geometry.block_rows > 1 && t.geometry.runs > 1 && !has_idle_rows && !plan.sparse;
+  t.by_strips = t.geometry.block_rows > 1 && t.geometry.runs > 1 && !has_idle_rows && !t.sparse;
 }
 
-Tensor BindTensor(const VariablePlan& plan, bool accumulates, Reader& state, Reader& inputs) {
+Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, Reader& state,
+                  Reader& inputs) {
+  const bool accumulates = call.accumulate > 1;
   const DTypes floats = {kFloat32, kFloat16, kBFloat16};
   Tensor t = {};
   t.id = plan.id;
   t.rule = static_cast<uint8_t>(plan.rule.index);
-  const Array& weight = state.Next(t.id, "weights", floats);
+  const Array& weight = weights.Next(t.id, "weights", floats);
   const Shape& shape = weight.shape;
   const size_t least_rank = plan.gate_block ? 2 : plan.sparse || plan.lazy || plan.packed_gate;
   if (shape.size() < least_rank) {
@@ -180,9 +192,15 @@ Tensor BindTensor(const VariablePlan& plan, bool accumulates, Reader& state, Rea
   }
   t.has_average = plan.average;
   if (plan.average) t.average = BufferOf(state.Next(t.id, "average", floats, shape));
-  BindGradient(plan, shape, inputs, t);
+  const bool missing = call.optional && inputs.SkipIfMissing(plan.sparse ? 3 : 1);
+  if (missing) {
+    t.sparse = true;  // with no rows
+  } else {
+    BindGradient(plan, shape, inputs, t);
+  }
   BindGate(plan, shape, inputs, t);
   ChooseTraversals(plan, accumulates, t);
+  if (missing && !accumulates) t.size = 0;  // which no pass visits
   return t;
 }
 
@@ -190,14 +208,18 @@ Tensor BindTensor(const VariablePlan& plan, bool accumulates, Reader& state, Rea
 
 Call BindCall(const Plan& plan, Phase phase, const std::vector<Array>& settings) {
   Call call = {};
-  if (settings.size() < kCommonSettings || settings.size() > std::size(call.settings)) {
-    Refuse("expected from ", int{kCommonSettings}, " to ", std::size(call.settings),
-           " settings, got ", settings.size());
+  std::vector<SettingSource*> targets;
+  for (SettingSource& source : call.settings) targets.push_back(&source);
+  if (plan.streams) targets.insert(targets.begin() + kCommonSettings, &call.streams);
+  if (plan.counted) targets.insert(targets.begin() + kCommonSettings, &call.micro_steps);
+  const size_t extras = plan.counted + plan.streams, common = kCommonSettings + extras;
+  if (settings.size() < common || settings.size() > targets.size()) {
+    Refuse("expected from ", common, " to ", targets.size(), " settings, got ", settings.size());
   }
-  call.setting_count = static_cast<int32_t>(settings.size());
+  call.setting_count = static_cast<int32_t>(settings.size() - extras);
   for (const VariablePlan& variable : plan.variables) {
-    const int needed = kCommonSettings + variable.rule.coefficients;
-    if (phase == Phase::kApply && call.setting_count != needed) {
+    const size_t needed = common + variable.rule.coefficients;
+    if (phase == Phase::kApply && settings.size() != needed) {
       Refuse("rule ", variable.rule.name, " needs ", needed, " settings, got ", settings.size());
     }
   }
@@ -208,7 +230,7 @@ Call BindCall(const Plan& plan, Phase phase, const std::vector<Array>& settings)
       Refuse("setting ", k, " must be float64 of shape [] or [", plan.id_count, "], got ",
              Describe(setting.dtype), " of shape ", Describe(setting.shape));
     }
-    call.settings[k] = {static_cast<const double*>(setting.data), !setting.shape.empty()};
+    *targets[k] = {static_cast<const double*>(setting.data), !setting.shape.empty()};
   }
   call.seed = plan.seed;
   call.micro_step_weight = 1.0f / static_cast<float>(plan.accumulate);
@@ -218,11 +240,13 @@ Call BindCall(const Plan& plan, Phase phase, const std::vector<Array>& settings)
 }
 
 std::vector<Tensor> BindTensors(const Plan& plan, const Operands& operands) {
-  Reader state("state arrays", operands.state), inputs("inputs", operands.inputs);
+  Reader state("state arrays", operands.state, plan.weights_first ? plan.variables.size() : 0);
+  Reader leading("state arrays", operands.state), inputs("inputs", operands.inputs);
+  Reader& weights = plan.weights_first ? leading : state;
   std::vector<Tensor> tensors;
   tensors.reserve(plan.variables.size());
   for (const VariablePlan& variable : plan.variables) {
-    tensors.push_back(BindTensor(variable, plan.accumulate > 1, state, inputs));
+    tensors.push_back(BindTensor(plan, variable, weights, state, inputs));
   }
   state.ExpectEnd();
   inputs.ExpectEnd();

@@ -1,6 +1,8 @@
 #include "cc/host/plan.h"
 
+#include <algorithm>
 #include <charconv>
+#include <type_traits>
 
 #include "cc/core/rules.h"
 #include "cc/host/array.h"
@@ -34,21 +36,27 @@ Pair NumberPair(std::string_view key, std::string_view text, int64_t lowest) {
   return {first, Number(key, text, lowest, kMaxNumber)};
 }
 
-RuleInfo FindRule(std::string_view name) {
-  std::optional<RuleInfo> found;
-  for (int index = 0; index < Rules::kCount && !found; ++index) {
-    Rules::Visit(index, [&](auto tag) {
-      using R = typename decltype(tag)::Type;
-      if (name != R::kName) return;
-      found = {R::kName,     index,       R::kSlots, R::kSignedSlots, kCoefficientCount<R>,
-               R::kFactored, R::kSumsPass};
-    });
+template <class R>
+std::string CoefficientNames() {
+  std::string names = R::kCoefficients;
+  names.erase(std::remove(names.begin(), names.end(), ' '), names.end());
+  if constexpr (std::is_void_v<typename R::Extends>) {
+    return names;
+  } else {
+    return CoefficientNames<typename R::Extends>() + "," + names;
   }
-  if (!found) Refuse("plan: unknown rule '", name, "'");
-  return *found;
 }
 
-void ParseHeader(std::string_view line, Plan& plan) {
+const RuleInfo& FindRule(std::string_view name) {
+  for (const RuleInfo& rule : AllRules()) {
+    if (rule.name == name) return rule;
+  }
+  Refuse("plan: unknown rule '", name, "'");
+}
+
+// Returns the names of the coefficients, if the header has them.
+std::string_view ParseHeader(std::string_view line, Plan& plan) {
+  std::string_view coefficients;
   const std::string_view version = Take(line, ' ');
   if (version != "v1") Refuse("plan: expected it to start with 'v1', got '", version, "'");
   while (!line.empty()) {
@@ -65,10 +73,22 @@ void ParseHeader(std::string_view line, Plan& plan) {
       plan.zero_infs = true;
     } else if (word == "zero_nans") {
       plan.zero_nans = true;
+    } else if (word == "counted") {
+      plan.counted = true;
+    } else if (word == "streams") {
+      plan.streams = true;
+    } else if (word == "weights_first") {
+      plan.weights_first = true;
+    } else if (word == "optional") {
+      plan.optional = true;
+    } else if (key == "coefficients" && !value.empty() &&
+               value.find_first_of("\"\\") == value.npos) {
+      coefficients = value;
     } else {
       Refuse("plan: unknown word '", word, "'");
     }
   }
+  return coefficients;
 }
 
 VariablePlan ParseVariable(std::string_view line, int32_t id_count) {
@@ -109,12 +129,32 @@ VariablePlan ParseVariable(std::string_view line, int32_t id_count) {
 
 }  // namespace
 
+const std::vector<RuleInfo>& AllRules() {
+  static const std::vector<RuleInfo> rules = [] {
+    std::vector<RuleInfo> found;
+    for (int index = 0; index < Rules::kCount; ++index) {
+      Rules::Visit(index, [&](auto tag) {
+        using R = typename decltype(tag)::Type;
+        static const std::string names = CoefficientNames<R>();
+        found.push_back({R::kName, index, R::kSlots, R::kSignedSlots, kCoefficientCount<R>, names,
+                         R::kFactored, R::kSumsPass});
+      });
+    }
+    return found;
+  }();
+  return rules;
+}
+
 Plan ParsePlan(std::string_view text) {
   Plan plan;
-  ParseHeader(Take(text, '\n'), plan);
+  const std::string_view coefficients = ParseHeader(Take(text, '\n'), plan);
   std::vector<bool> seen(plan.id_count);
   while (!text.empty()) {
     const VariablePlan variable = ParseVariable(Take(text, '\n'), plan.id_count);
+    if (!coefficients.empty() && coefficients != variable.rule.coefficient_names) {
+      Refuse("plan: rule ", variable.rule.name, " takes the coefficients ",
+             variable.rule.coefficient_names, ", got ", coefficients);
+    }
     if (seen[variable.id]) Refuse("plan: id ", variable.id, " appears twice");
     seen[variable.id] = true;
     plan.variables.push_back(variable);

@@ -9,6 +9,14 @@
 //
 //   variables=N     the optimizer has ids 0 to N-1; a call may hold any subset of them
 //   accumulate=N    N micro-steps make an update, and each variable has an accumulator
+//   counted         a setting after the common ones says how many micro-steps this mean is over
+//   streams         a setting after that one gives each variable a number for its random bits, in
+//                   place of its id
+//   weights_first   the state starts with all the weights, and the other arrays follow
+//   optional        a gradient of shape [0] is missing. Its variable is left out, or under
+//                   accumulation has a gradient of zeros
+//   coefficients=A,B  the names of the coefficients, which must be those of each variable's rule
+//
 //   average         the variable has a moving average
 //   sparse          its gradient is a list of rows
 //   lazy            rows that a sparse gradient does not list stay as they are
@@ -35,6 +43,7 @@ struct RuleInfo {
   int slots;
   unsigned signed_slots;
   int coefficients;
+  std::string_view coefficient_names;  // separated by commas
   bool factored;
   Pass sums_pass;
 };
@@ -59,8 +68,14 @@ struct Plan {
   int64_t accumulate = 1;
   bool zero_infs = false;
   bool zero_nans = false;
+  bool counted = false;
+  bool streams = false;
+  bool weights_first = false;
+  bool optional = false;
   std::vector<VariablePlan> variables;
 };
+
+const std::vector<RuleInfo>& AllRules();
 
 // Throws std::invalid_argument.
 Plan ParsePlan(std::string_view text);

@@ -84,6 +84,14 @@ void StreamArrays(const py::object& source_object, const Objects& target_objects
                    });
 }
 
+py::dict CoefficientsByRule() {
+  py::dict rules;
+  for (const RuleInfo& rule : AllRules()) {
+    rules[py::cast(rule.name)] = py::cast(rule.coefficient_names).attr("split")(",");
+  }
+  return rules;
+}
+
 template <Phase kPhase>
 void DefineStep(py::module_& module, const char* name, const char* doc) {
   module.def(name, &RunOnCpu<kPhase>, doc, py::arg("plan"), py::arg("state"), py::arg("inputs"),
@@ -97,6 +105,7 @@ PYBIND11_MODULE(tf_optim_kernels, module) {
   module.doc() = "The kernels of tf_optim on plain arrays. cc/host/job.h describes the arguments.";
   module.def("instruction_sets", &cpu::InstructionSets, "The sets that this machine can run.");
   module.def("default_instruction_set", &cpu::DefaultInstructionSet);
+  module.def("rules", &CoefficientsByRule, "Each rule's name, with those of its coefficients.");
   DefineStep<Phase::kMeasure>(module, "measure", "Returns sums over the gradients.");
   DefineStep<Phase::kApply>(module, "apply", "Updates the state in place, and returns the sums.");
   DefineQuantize(module);

@@ -9,13 +9,13 @@ inline namespace TF_OPTIM_TARGET {
 
 // The first coefficients of a factored rule, which the passes in factored.h read.
 struct FactoredRule : Rule {
-  float one_minus_decay;
-  float epsilon_1;
+  TF_OPTIM_COEFFICIENTS(one_minus_decay, epsilon_1);
 };
 
 // Slots: the full second moment unless factored, then the momentum.
 template <bool kIsFactored, bool kMomentum>
 struct Adafactor : FactoredRule {
+  using Extends = FactoredRule;
   static constexpr const char* kName =
       kIsFactored ? (kMomentum ? "adafactor_momentum" : "adafactor")
                   : (kMomentum ? "adafactor_full_momentum" : "adafactor_full");
@@ -25,11 +25,10 @@ struct Adafactor : FactoredRule {
   static constexpr Pass kSumsPass = Pass::kStatistics;
   static constexpr bool kTermsReadWeights = true;
 
-  float rho;
-  float scale_by_parameter;  // 0 or 1
-  float epsilon_2;
-  float inverse_clip_threshold;  // 0 is off
-  float one_minus_beta_1;
+  // scale_by_parameter: 0 or 1
+  // inverse_clip_threshold: 0 is off
+  TF_OPTIM_COEFFICIENTS(rho, scale_by_parameter, epsilon_2, inverse_clip_threshold,
+                        one_minus_beta_1);
 
   TF_OPTIM_INLINE float NextMoment(float g, float v) const {
     return ApproachPositive(v, g * g + epsilon_1, one_minus_decay);

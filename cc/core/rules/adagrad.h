@@ -12,8 +12,7 @@ struct Adagrad : Rule {
   static constexpr int kSlots = 1;
   static constexpr unsigned kSignedSlots = 0;
 
-  float rate;
-  float epsilon;
+  TF_OPTIM_COEFFICIENTS(rate, epsilon);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     slot[0] += g * g;

@@ -13,11 +13,9 @@ struct Adam : Rule {
   static constexpr int kSlots = kAmsgrad ? 3 : 2;
   static constexpr unsigned kSignedSlots = 0b001;
 
-  float alpha;  // rate * sqrt(1 - beta_2^t) / (1 - beta_1^t)
-  float one_minus_beta_1;
-  float one_minus_beta_2;
-  float epsilon;
-  float clip_sigma;  // 0 is off
+  // alpha: rate * sqrt(1 - beta_2^t) / (1 - beta_1^t)
+  // clip_sigma: 0 is off
+  TF_OPTIM_COEFFICIENTS(alpha, one_minus_beta_1, one_minus_beta_2, epsilon, clip_sigma);
 
   TF_OPTIM_INLINE bool Branches() const { return clip_sigma != 0; }
 

@@ -14,11 +14,9 @@ struct Ftrl : Rule {
   static constexpr int kSlots = 2;
   static constexpr unsigned kSignedSlots = 0b10;
 
-  float inverse_rate;
-  float power;  // -learning_rate_power
-  float l1;
-  float twice_l2;  // 2 l2 + beta / rate
-  float twice_shrinkage;
+  // power: -learning_rate_power
+  // twice_l2: 2 l2 + beta / rate
+  TF_OPTIM_COEFFICIENTS(inverse_rate, power, l1, twice_l2, twice_shrinkage);
 
   TF_OPTIM_INLINE float Root(float n) const { return kSquareRoot ? sqrtf(n) : powf(n, power); }
 

@@ -12,9 +12,7 @@ struct Lion : Rule {
   static constexpr int kSlots = 1;
   static constexpr unsigned kSignedSlots = 0b1;
 
-  float rate;
-  float one_minus_beta_1;
-  float one_minus_beta_2;
+  TF_OPTIM_COEFFICIENTS(rate, one_minus_beta_1, one_minus_beta_2);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     const float blend = Approach(slot[0], g, one_minus_beta_1);

@@ -16,10 +16,7 @@ struct RmsProp : Rule {
   static constexpr int kSlots = 1 + kCentered + kMomentum;
   static constexpr unsigned kSignedSlots = 0b110;
 
-  float rate;
-  float one_minus_rho;
-  float epsilon;
-  float momentum;
+  TF_OPTIM_COEFFICIENTS(rate, one_minus_rho, epsilon, momentum);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float variance = slot[0] = Approach(slot[0], g * g, one_minus_rho);

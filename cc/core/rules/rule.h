@@ -7,15 +7,24 @@
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-// A rule is a struct derived from this one, whose only data are its float coefficients, in the
-// order in which its Python class computes them. It defines:
+// Declares a rule's float members, and keeps their names. A plan lists the names of what the caller
+// computed, so that a difference in order is an error and not a wrong step.
+#define TF_OPTIM_COEFFICIENTS(...) \
+  float __VA_ARGS__;               \
+  static constexpr const char* kCoefficients = #__VA_ARGS__
+
+// A rule is a struct derived from this one, whose only data are its coefficients. It defines:
 //
+//   TF_OPTIM_COEFFICIENTS   the fields of its Python `Coefficients`, in their order
 //   kName                   how a plan refers to it
 //   kSlots, kSignedSlots    the number of full-size slots; bit k is set if slot k can be negative
 //   Step(g, p, slot)        the update of one element
 //
 // and may replace the members below.
 struct Rule {
+  // A base class whose coefficients come before the rule's own.
+  using Extends = void;
+
   // Whether the gradient is first divided by the root of a factored second moment.
   static constexpr bool kFactored = false;
 

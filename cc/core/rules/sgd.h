@@ -12,7 +12,7 @@ struct Sgd : Rule {
   static constexpr int kSlots = 0;
   static constexpr unsigned kSignedSlots = 0;
 
-  float rate;
+  TF_OPTIM_COEFFICIENTS(rate);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float*) const { p -= rate * g; }
 };
@@ -24,10 +24,7 @@ struct Momentum : Rule {
   static constexpr int kSlots = 1;
   static constexpr unsigned kSignedSlots = 0b1;
 
-  float momentum;
-  float gradient_gain;
-  float velocity_gain;
-  float nesterov;
+  TF_OPTIM_COEFFICIENTS(momentum, gradient_gain, velocity_gain, nesterov);
 
   TF_OPTIM_INLINE bool Branches() const { return nesterov != 0; }
 

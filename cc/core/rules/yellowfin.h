@@ -8,13 +8,14 @@ namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
 struct YellowFin : Momentum {
+  using Extends = Momentum;
   static constexpr const char* kName = "yellowfin";
   static constexpr int kSlots = 2;  // the velocity, and b: the running mean of the gradient
   static constexpr unsigned kSignedSlots = 0b11;
   static constexpr Pass kSumsPass = Pass::kMeasure;
 
-  float observed_scale;  // the clipping that the statistics see
-  float one_minus_beta;
+  // observed_scale: the clipping that the statistics see
+  TF_OPTIM_COEFFICIENTS(observed_scale, one_minus_beta);
 
   // The norm of the next b follows from b.g, b.b and g.g, so one read-only pass serves the tuner.
   TF_OPTIM_INLINE float Term(int k, float g, float, const float* slot) const {
