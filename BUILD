@@ -114,7 +114,7 @@ genrule(
     }),
 )
 
-# Both files belong in tf_optim/_native/.
+# Both files belong in tf_optim/_backends/native/.
 filegroup(
     name = "ops",
     srcs = [":build_info.json", ":libtf_optim_ops.so"],

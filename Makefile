@@ -14,7 +14,7 @@ export TF_OPTIM_CUDA
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
-LIBRARY := tf_optim/_native/libtf_optim_ops.so
+LIBRARY := tf_optim/_backends/native/libtf_optim_ops.so
 CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 # Named for the settings, so that a change of settings sets up again.
 SETTINGS := $(VENV)/settings-$(subst [,-,$(subst ],,$(TENSORFLOW)))-$(TF_VERSION)-$(TF_OPTIM_CUDA)
@@ -46,7 +46,7 @@ format: | $(BIN)/ruff
 
 clean:
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
-	rm -f $(LIBRARY) tf_optim/_native/build_info.json tf_optim_kernels.*.so
+	rm -f $(LIBRARY) tf_optim/_backends/native/build_info.json tf_optim_kernels.*.so
 
 $(SETTINGS):
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

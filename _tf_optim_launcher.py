@@ -12,4 +12,6 @@ import runpy
 def main() -> int:
     package = importlib.util.find_spec("tf_optim")
     assert package is not None and package.origin is not None
-    return runpy.run_path(str(pathlib.Path(package.origin).parent / "_cli" / "main.py"))["main"]()
+    return runpy.run_path(str(pathlib.Path(package.origin).parent / "_tools" / "cli" / "main.py"))[
+        "main"
+    ]()

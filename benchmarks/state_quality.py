@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from tf_optim._demo import DEFAULT_STEPS, data, output, plots, training
-from tf_optim._demo.model import build_model
+from tf_optim._tools.demo import DEFAULT_STEPS, data, output, plots, training
+from tf_optim._tools.demo.model import build_model
 
 FORMATS = ("float32", "bfloat16", "int8")
 Results = dict[str, list[training.Curves]]  # by format, then by seed

@@ -15,8 +15,8 @@ ROOT = pathlib.Path(__file__).resolve().parent.parent
 # The same for every build, so that the next one is incremental.
 BUILD = ROOT / "build" / f"native-{sysconfig.get_config_var('SOABI')}"
 OUTPUT = BUILD / "lib"
-RECORD = "tf_optim/_native/build_info.json"
-LIBRARY = "tf_optim/_native/libtf_optim_ops.so"
+RECORD = "tf_optim/_backends/native/build_info.json"
+LIBRARY = "tf_optim/_backends/native/libtf_optim_ops.so"
 MODULE = f"tf_optim_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
 PRODUCTS = (LIBRARY, MODULE, RECORD)
 _SWITCH_VALUES = {"1": "ON", "TRUE": "ON", "0": "OFF", "FALSE": "OFF"}

@@ -19,7 +19,7 @@ target_link_libraries(tf_optim_ops PRIVATE
 target_link_options(tf_optim_ops PRIVATE LINKER:--exclude-libs,ALL)
 # TensorFlow is already loaded when the library is, so it needs no search path.
 set_target_properties(tf_optim_ops PROPERTIES
-  SKIP_BUILD_RPATH ON LIBRARY_OUTPUT_DIRECTORY "${TF_OPTIM_OUTPUT_DIR}/tf_optim/_native")
+  SKIP_BUILD_RPATH ON LIBRARY_OUTPUT_DIRECTORY "${TF_OPTIM_OUTPUT_DIR}/tf_optim/_backends/native")
 
 # Older wheels lack the headers for lowering to XLA. The portable backend serves there.
 set(TF_OPTIM_HAS_XLA false)

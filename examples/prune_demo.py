@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tf_optim
-from tf_optim._demo import data, output, plots, training
-from tf_optim._demo.model import build_model
+from tf_optim._tools.demo import data, output, plots, training
+from tf_optim._tools.demo.model import build_model
 
 BLOCK = (16, 16)
 PRUNED = r"^block_\d+/.*/kernel$"  # the attention and MLP kernels, but not the embeddings or head

@@ -13,7 +13,7 @@ export TF_OPTIM_PYTHON
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cp -r tf_optim "$work"
-cp -f bazel-bin/libtf_optim_ops.so bazel-bin/build_info.json "$work/tf_optim/_native"
+cp -f bazel-bin/libtf_optim_ops.so bazel-bin/build_info.json "$work/tf_optim/_backends/native"
 cd "$work"
 TF_CPP_MIN_LOG_LEVEL=2 "$TF_OPTIM_PYTHON" - <<'PYTHON'
 import pathlib
@@ -22,7 +22,8 @@ import numpy as np
 import tensorflow as tf
 
 import tf_optim
-from tf_optim._native import library, selfcheck
+from tf_optim._backends.native import library
+from tf_optim._backends.native import selfcheck
 
 assert library.FOLDER.resolve().is_relative_to(pathlib.Path.cwd()), library.FOLDER
 assert selfcheck.largest_difference("/CPU:0") <= selfcheck.TOLERANCE

@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
-from tf_optim import _front_end
+from tf_optim._base import front_ends
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 
-FRONT_ENDS = ["keras3", "legacy"] if _front_end.has_keras3() else ["legacy"]
+FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
 
 
 @pytest.fixture(params=FRONT_ENDS)
@@ -25,7 +25,7 @@ def front_end(request):
 def keras(front_end):
     """The Keras package that goes with `front_end`."""
     is_legacy = front_end.__name__.endswith("legacy")
-    return importlib.import_module(_front_end.legacy_package() if is_legacy else "keras")
+    return importlib.import_module(front_ends.legacy_package() if is_legacy else "keras")
 
 
 @pytest.fixture(scope="session")

@@ -13,15 +13,15 @@ import tensorflow as tf
 
 import tf_optim
 from tests.oracle import Oracle, Rows
-from tf_optim import _front_end
-from tf_optim._native import library
+from tf_optim._backends.native import library
+from tf_optim._base import front_ends
 
 ROOT = pathlib.Path(__file__).parent.parent
-FRONT_ENDS = ["keras3", "legacy"] if _front_end.has_keras3() else ["legacy"]
+FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
 BACKENDS = ["native", "portable"]
 FORMATS = ["float32", "bfloat16", "int8"]
 
-needs_keras3 = pytest.mark.skipif(not _front_end.has_keras3(), reason="needs Keras 3")
+needs_keras3 = pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
 needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="needs the native XLA lowering")
 
 # The widest gap between neighbouring values of each format, relative to their size.

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
-from tf_optim import _front_end
-from tf_optim._groups import Group, layerwise_decay
-from tf_optim._native import library as _library
+from tf_optim._backends.native import library as _library
+from tf_optim._base import front_ends as _front_ends
+from tf_optim._spec.grouping import Group, layerwise_decay
 
 if TYPE_CHECKING:
-    from tf_optim._config import load_config
-    from tf_optim._from_keras import from_keras
-    from tf_optim._hparams import from_hparams
+    from tf_optim._loaders.config import load_config
+    from tf_optim._loaders.from_keras import from_keras
+    from tf_optim._loaders.hparams import from_hparams
     from tf_optim._quantization.quantizer import Quantizer, quantize
-    from tf_optim._quantization.spec import QuantizeSpec
+    from tf_optim._spec.formats import QuantizeSpec
     from tf_optim.keras3 import (
         SGD,
         Adafactor,
@@ -69,11 +69,11 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "QuantizeSpec": "_quantization.spec",
+    "QuantizeSpec": "_spec.formats",
     "Quantizer": "_quantization.quantizer",
-    "from_hparams": "_hparams",
-    "from_keras": "_from_keras",
-    "load_config": "_config",
+    "from_hparams": "_loaders.hparams",
+    "from_keras": "_loaders.from_keras",
+    "load_config": "_loaders.config",
     "quantize": "_quantization.quantizer",
 }
 
@@ -85,7 +85,7 @@ def __getattr__(name: str) -> Any:
     if name in _DEFINED_IN:
         return getattr(importlib.import_module(f"tf_optim.{_DEFINED_IN[name]}"), name)
     if name in __all__:
-        return getattr(_front_end.current(), name)
+        return getattr(_front_ends.current(), name)
     raise AttributeError(f"module 'tf_optim' has no attribute '{name}'")
 
 
@@ -100,6 +100,6 @@ def _register_with(package: str, front_end: str) -> None:
 
 # A worker or parameter server must know the ops before its server starts.
 _library.load()
-if _front_end.has_keras3():
+if _front_ends.has_keras3():
     _register_with("keras", "keras3")
-_register_with(_front_end.legacy_package(), "legacy")
+_register_with(_front_ends.legacy_package(), "legacy")

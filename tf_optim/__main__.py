@@ -2,7 +2,7 @@
 
 import sys
 
-from tf_optim._cli.main import main
+from tf_optim._tools.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -2,6 +2,6 @@
 
 import sys
 
-from tf_optim import _front_end
+from tf_optim._base import front_ends
 
-sys.modules[__name__] = _front_end.current().constraints
+sys.modules[__name__] = front_ends.current().constraints

@@ -1,4 +1,4 @@
-// Counter-based random bits. tf_optim/_portable/random.py produces the same ones.
+// Counter-based random bits. tf_optim/_state/random.py produces the same ones.
 #ifndef TF_OPTIM_CORE_RANDOM_H_
 #define TF_OPTIM_CORE_RANDOM_H_
 

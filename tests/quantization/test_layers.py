@@ -11,7 +11,8 @@ from tensorflow.core.protobuf import saved_model_pb2
 import tf_optim
 from tests.quantization import reference
 from tests.quantization.reference import assert_same_bits
-from tf_optim import QuantizeSpec, _front_end
+from tf_optim import QuantizeSpec
+from tf_optim._base import front_ends
 
 
 def normal(seed, *shape):
@@ -58,7 +59,7 @@ def test_the_layer_rounds_the_gradient_in_its_own_format(front_end):
     assert layer.gradient_emax == expected.emax
 
 
-@pytest.mark.skipif(not _front_end.has_keras3(), reason="only Keras 3 has stateless calls")
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="only Keras 3 has stateless calls")
 def test_a_stateless_call_returns_the_state_and_keeps_its_own():
     layer = tf_optim.keras3.layers.Quantize("e4f3")
     layer.build(None)
@@ -111,8 +112,8 @@ def test_replicas_stay_identical(front_end, keras, mirrored_strategy):
 
 
 def test_exports_hold_stock_ops_and_load_without_the_package(tmp_path):
-    cases = [(tf_optim.legacy, __import__(_front_end.legacy_package()), "save")]
-    if _front_end.has_keras3():
+    cases = [(tf_optim.legacy, __import__(front_ends.legacy_package()), "save")]
+    if front_ends.has_keras3():
         cases.append((tf_optim.keras3, __import__("keras"), "export"))
     for front_end, keras, method in cases:
         model = small_model(front_end, keras)

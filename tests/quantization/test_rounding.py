@@ -8,7 +8,7 @@ import tensorflow as tf
 from tests.quantization import reference
 from tests.quantization.reference import assert_same_bits
 from tf_optim import Quantizer, QuantizeSpec, quantize
-from tf_optim._native import library
+from tf_optim._backends.native import library
 
 needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="the ops have no XLA lowering")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._quantization import state
+from tf_optim._state import quantizer as state
 
 RANGE_DECAY = 0.999
 

@@ -6,10 +6,10 @@ import warnings
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
-from tf_optim._engine import backends
+from tf_optim._backends import choice
 from tf_optim._quantization.grid import Grid
-from tf_optim._quantization.state import State
 from tf_optim._quantization.statistics import Statistics, exponent
+from tf_optim._state.quantizer import State
 
 COLUMNS = (
     *("sat_pct", "ftz_pct", "exp_max", "exp_min", "max", "mean", "stdv", "mean+stdv5"),
@@ -45,7 +45,7 @@ def append(path: str, seen: Statistics, grid: Grid, now: State, name: tf.Tensor)
 
 
 def _obstacle() -> str | None:
-    if backends.in_xla():
+    if choice.in_xla():
         return "a function compiled by XLA cannot write files; set `jit_compile=False` for a log"
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return "only the chief writes the log, and with parameter servers the chief runs no steps"

@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from tf_optim._portable import codecs, random
-from tf_optim._portable.random import shift_left, shift_right
 from tf_optim._quantization.grid import BIAS, FRACTION_BITS, Grid, grid_of
-from tf_optim._quantization.spec import QuantizeSpec
+from tf_optim._spec.formats import QuantizeSpec
+from tf_optim._state import codecs, random
+from tf_optim._state.random import shift_left, shift_right
 
 _INFINITY = 0x7F800000
 

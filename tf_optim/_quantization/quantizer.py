@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks
-from tf_optim._quantization import state
+from tf_optim._base import checks
 from tf_optim._quantization.site import Site, key_of, with_gradient
-from tf_optim._quantization.spec import QuantizeSpec, as_spec
+from tf_optim._spec.formats import QuantizeSpec, as_spec
+from tf_optim._state import quantizer as state
 
 FORWARD, BACKWARD = "forward", "backward"
 
@@ -43,8 +43,8 @@ class Quantizer(tf.Module):
         if not isinstance(name, str):
             raise ValueError(f"`name` must be a string. Received: name={name!r}")
         self._spec, self._label = as_spec("qspec", qspec), name
-        self._seed = _checks.integer("seed", seed, at_least=0)
-        self._backend = _checks.choice("backend", backend, _checks.BACKENDS)
+        self._seed = checks.integer("seed", seed, at_least=0)
+        self._backend = checks.choice("backend", backend, checks.BACKENDS)
         self._forward, self._backward = (_new_state(self._spec, d) for d in (FORWARD, BACKWARD))
 
     @property

@@ -7,11 +7,12 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.saved_model import save_context
 
-from tf_optim._engine import backends
-from tf_optim._native import library
-from tf_optim._quantization import adaptation, portable, state
-from tf_optim._quantization.spec import QuantizeSpec, check_container
-from tf_optim._quantization.state import State
+from tf_optim._backends import choice
+from tf_optim._backends.native import library
+from tf_optim._quantization import adaptation, portable
+from tf_optim._spec.formats import QuantizeSpec, check_container
+from tf_optim._state import quantizer as state
+from tf_optim._state.quantizer import State
 
 _FLOAT16_EMAX = 15
 
@@ -60,7 +61,7 @@ class Site:
             emax = tf.minimum(emax, _FLOAT16_EMAX)
         x = x if dtype == tf.bfloat16 else tf.cast(x, tf.float32)
         wanted = "portable" if save_context.in_save_context() else self.backend
-        if backends.choose(wanted, x.device, x.dtype) is backends.PORTABLE:
+        if choice.choose(wanted, x.device, x.dtype) is choice.PORTABLE:
             return tf.cast(portable.quantize(x, spec, emax, now.calls, self.key), dtype)
         y = library.load().ops.tf_optim_quantize(
             x, emax, now.calls, spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._portable import codecs
 from tf_optim._quantization.grid import Grid
+from tf_optim._state import codecs
+from tf_optim._state.quantizer import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 _SMALLEST_NORMAL, _INFINITY = 0x00800000, 0x7F800000
 TOTAL_COUNT = 6
 # The exponents that stand for 0 and for infinity.
-LOWEST_EXPONENT, HIGHEST_EXPONENT = -127, 128
 
 
 class Statistics(NamedTuple):

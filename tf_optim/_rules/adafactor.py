@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
-from tf_optim._scalars import Scalar
 
 
 @dataclasses.dataclass
@@ -59,21 +59,21 @@ class Adafactor(Rule):
     min_dim_size_to_factor: int = 1
 
     def __post_init__(self) -> None:
-        self.beta_2_decay = _checks.number("beta_2_decay", self.beta_2_decay, at_most=0)
+        self.beta_2_decay = checks.number("beta_2_decay", self.beta_2_decay, at_most=0)
         # Anything smaller is 0 in float32 once it is averaged, and a zero gradient gives 0 / 0.
-        self.epsilon_1 = _checks.number("epsilon_1", self.epsilon_1, at_least=1e-37)
-        self.epsilon_2 = _checks.number("epsilon_2", self.epsilon_2, at_least=0)
+        self.epsilon_1 = checks.number("epsilon_1", self.epsilon_1, at_least=1e-37)
+        self.epsilon_2 = checks.number("epsilon_2", self.epsilon_2, at_least=0)
         if self.clip_threshold is not None:
-            self.clip_threshold = _checks.number("clip_threshold", self.clip_threshold, above=0)
-        self.beta_1 = _checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
+            self.clip_threshold = checks.number("clip_threshold", self.clip_threshold, above=0)
+        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
         if self.beta_2 is not None:
-            self.beta_2 = _checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
+            self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
             if self.beta_2_decay != Adafactor.beta_2_decay:
                 raise ValueError("`beta_2` and `beta_2_decay` are two decay schedules. Give one.")
         for name in ("relative_step", "multiply_by_parameter_scale", "factored"):
-            setattr(self, name, _checks.flag(name, getattr(self, name)))
-        _checks.choice("factored_axes", self.factored_axes, ("last", "largest"))
-        self.min_dim_size_to_factor = _checks.integer(
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        checks.choice("factored_axes", self.factored_axes, ("last", "largest"))
+        self.min_dim_size_to_factor = checks.integer(
             "min_dim_size_to_factor", self.min_dim_size_to_factor, at_least=0
         )
 
@@ -90,7 +90,7 @@ class Adafactor(Rule):
         axes = self._axes(shape)
         name = "adafactor" if axes else "adafactor_full"
         slots = () if axes else (Slot("v", signed=False),)
-        if _scalars.is_zero(self.beta_1):
+        if scalars.is_zero(self.beta_1):
             return Kernel(name, slots, axes)
         return Kernel(name + "_momentum", (*slots, Slot("m", signed=True)), axes)
 
@@ -103,7 +103,7 @@ class Adafactor(Rule):
         rate = now.rate
         if self.relative_step:
             limit = now.t**-0.5
-            rate = _scalars.select(now.base_rate < limit, now.base_rate, limit) * now.scale
+            rate = scalars.select(now.base_rate < limit, now.base_rate, limit) * now.scale
         return [
             one_minus_decay,
             self.epsilon_1,

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors
-from tf_optim._scalars import Scalar
 
 
 @dataclasses.dataclass
@@ -29,11 +29,11 @@ class Adagrad(Rule):
     epsilon: Any = 1e-7
 
     def __post_init__(self) -> None:
-        self.initial_accumulator_value = _checks.number(
+        self.initial_accumulator_value = checks.number(
             "initial_accumulator_value", self.initial_accumulator_value, at_least=0
         )
-        self.epsilon = _checks.hyperparameter("epsilon", self.epsilon, at_least=0)
-        if self.initial_accumulator_value == 0 and _scalars.is_zero(self.epsilon):
+        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, at_least=0)
+        if self.initial_accumulator_value == 0 and scalars.is_zero(self.epsilon):
             raise ValueError("`initial_accumulator_value` and `epsilon` cannot both be 0.")
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks
+from tf_optim._base import checks
+from tf_optim._base.scalars import Scalar, is_zero
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach, clamp
-from tf_optim._scalars import Scalar, is_zero
 
 
 @dataclasses.dataclass
@@ -43,12 +43,12 @@ class Adam(Rule):
     bias_correction: bool = True
 
     def __post_init__(self) -> None:
-        self.beta_1 = _checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
-        self.beta_2 = _checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
-        self.epsilon = _checks.hyperparameter("epsilon", self.epsilon, at_least=0)
-        self.amsgrad = _checks.flag("amsgrad", self.amsgrad)
-        self.clip_sigma = _checks.hyperparameter("clip_sigma", self.clip_sigma, at_least=0)
-        self.bias_correction = _checks.flag("bias_correction", self.bias_correction)
+        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
+        self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
+        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, at_least=0)
+        self.amsgrad = checks.flag("amsgrad", self.amsgrad)
+        self.clip_sigma = checks.hyperparameter("clip_sigma", self.clip_sigma, at_least=0)
+        self.bias_correction = checks.flag("bias_correction", self.bias_correction)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         slots = (Slot("m", signed=True), Slot("v", signed=False))

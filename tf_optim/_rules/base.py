@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._options import Options
-from tf_optim._scalars import Scalar
+from tf_optim._base.scalars import Scalar
+from tf_optim._spec.options import Options
 
 Tensors = dict[str, tf.Tensor]
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, clamp
-from tf_optim._scalars import Scalar
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ class Ftrl(Rule):
     def __post_init__(self) -> None:
         for name in (field.name for field in dataclasses.fields(self)):
             bound = {"at_most" if name == "learning_rate_power" else "at_least": 0}
-            setattr(self, name, _checks.number(name, getattr(self, name), **bound))
+            setattr(self, name, checks.number(name, getattr(self, name), **bound))
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         slots = (
@@ -51,7 +51,7 @@ class Ftrl(Rule):
         return Kernel("ftrl" if self.learning_rate_power == -0.5 else "ftrl_power", slots)
 
     def coefficients(self, now: Moment) -> list[Scalar]:
-        inverse_rate = tf.math.reciprocal_no_nan(_scalars.tensor(now.rate))
+        inverse_rate = tf.math.reciprocal_no_nan(scalars.tensor(now.rate))
         return [
             inverse_rate,
             -self.learning_rate_power,

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks
+from tf_optim._base import checks
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
-from tf_optim._scalars import Scalar
 
 
 @dataclasses.dataclass
@@ -30,8 +30,8 @@ class Lion(Rule):
     beta_2: Any = 0.99
 
     def __post_init__(self) -> None:
-        self.beta_1 = _checks.hyperparameter("beta_1", self.beta_1, above=0, at_most=1)
-        self.beta_2 = _checks.hyperparameter("beta_2", self.beta_2, at_least=0, at_most=1)
+        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, above=0, at_most=1)
+        self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, at_most=1)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         return Kernel("lion", (Slot("m", signed=True),))

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
-from tf_optim._scalars import Scalar
 
 
 @dataclasses.dataclass
@@ -42,11 +42,11 @@ class RMSprop(Rule):
     initial_mean_square: float = 0.0
 
     def __post_init__(self) -> None:
-        self.rho = _checks.hyperparameter("rho", self.rho, at_least=0, at_most=1)
-        self.momentum = _checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
-        self.epsilon = _checks.hyperparameter("epsilon", self.epsilon, above=0)
-        self.centered = _checks.flag("centered", self.centered)
-        self.initial_mean_square = _checks.number(
+        self.rho = checks.hyperparameter("rho", self.rho, at_least=0, at_most=1)
+        self.momentum = checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
+        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, above=0)
+        self.centered = checks.flag("centered", self.centered)
+        self.initial_mean_square = checks.number(
             "initial_mean_square", self.initial_mean_square, at_least=0
         )
 
@@ -56,7 +56,7 @@ class RMSprop(Rule):
         if self.centered:
             name += "_centered"
             slots.append(Slot("mean", signed=True, exact=True))
-        if not _scalars.is_zero(self.momentum):
+        if not scalars.is_zero(self.momentum):
             name += "_momentum"
             slots.append(Slot("momentum", signed=True))
         return Kernel(name, tuple(slots))

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors
-from tf_optim._scalars import Scalar
 
 
 def heavy_ball(c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
@@ -46,17 +46,17 @@ class SGD(Rule):
     rate_in_velocity: bool = True
 
     def __post_init__(self) -> None:
-        self.momentum = _checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
-        self.nesterov = _checks.flag("nesterov", self.nesterov)
-        self.rate_in_velocity = _checks.flag("rate_in_velocity", self.rate_in_velocity)
+        self.momentum = checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
+        self.nesterov = checks.flag("nesterov", self.nesterov)
+        self.rate_in_velocity = checks.flag("rate_in_velocity", self.rate_in_velocity)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
-        if _scalars.is_zero(self.momentum):
+        if scalars.is_zero(self.momentum):
             return Kernel("sgd", ())
         return Kernel("momentum", (Slot("momentum", signed=True),))
 
     def coefficients(self, now: Moment) -> list[Scalar]:
-        if _scalars.is_zero(self.momentum):
+        if scalars.is_zero(self.momentum):
             return [now.rate]
         gains = [-now.rate, 1.0] if self.rate_in_velocity else [1.0, -now.rate]
         return [now.setting("momentum"), *gains, float(self.nesterov)]

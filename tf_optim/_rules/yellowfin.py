@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars
-from tf_optim._options import Options
+from tf_optim._base import checks
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Moment, Observation, Rule, Slot, Tensors, approach
 from tf_optim._rules.sgd import heavy_ball
-from tf_optim._scalars import Scalar
+from tf_optim._spec.options import Options
 
 _EPSILON = 1e-6
 _FIRST_CLIP_LEVEL = 1e15
@@ -77,20 +77,20 @@ class YellowFin(Rule):
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is bool:
-                setattr(self, field.name, _checks.flag(field.name, getattr(self, field.name)))
-        self.momentum = _checks.number("momentum", self.momentum, at_least=0, below=1)
+                setattr(self, field.name, checks.flag(field.name, getattr(self, field.name)))
+        self.momentum = checks.number("momentum", self.momentum, at_least=0, below=1)
         if self.clip_thresh is not None:
-            self.clip_thresh = _checks.number("clip_thresh", self.clip_thresh, above=0)
-        self.beta = _checks.number("beta", self.beta, above=0, below=1)
-        self.curv_win_width = _checks.integer(
+            self.clip_thresh = checks.number("clip_thresh", self.clip_thresh, above=0)
+        self.beta = checks.number("beta", self.beta, above=0, below=1)
+        self.curv_win_width = checks.integer(
             "curv_win_width", self.curv_win_width, at_least=1, at_most=1_000_000
         )
-        self.delta_mu = _checks.number("delta_mu", self.delta_mu, above=-1, below=1)
-        self.stat_protect_fac = _checks.number("stat_protect_fac", self.stat_protect_fac, above=0)
-        self.lr_factor = _checks.hyperparameter("lr_factor", self.lr_factor, at_least=0)
+        self.delta_mu = checks.number("delta_mu", self.delta_mu, above=-1, below=1)
+        self.stat_protect_fac = checks.number("stat_protect_fac", self.stat_protect_fac, above=0)
+        self.lr_factor = checks.hyperparameter("lr_factor", self.lr_factor, at_least=0)
 
     def check(self, learning_rate: Any, options: Options) -> None:
-        if not _checks.is_number(learning_rate) or learning_rate <= 0:
+        if not checks.is_number(learning_rate) or learning_rate <= 0:
             raise ValueError(
                 "YellowFin's `learning_rate` is only where the tuning starts, and must be a "
                 f"positive number. Give a schedule as `lr_factor`. Received: {learning_rate!r}"
@@ -123,13 +123,13 @@ class YellowFin(Rule):
     def tune(self, scalars: Tensors, seen: Observation) -> Tensors:
         norm = tf.sqrt(tf.reduce_sum(seen.squares * seen.clip_scale**2))
         limit = self.clip_thresh or math.inf
-        observed_limit = applied_limit = _scalars.tensor(limit)
+        observed_limit = applied_limit = scalars.tensor(limit)
         if self.use_adapt_grad_clip:
             protection = scalars["clip_level"] * math.sqrt(self.stat_protect_fac)
             observed_limit = tf.minimum(observed_limit, protection)
             applied_limit = tf.minimum(observed_limit, scalars["clip_level"])
-        observed = _scalars.select(norm > observed_limit, observed_limit / norm, 1.0)
-        applied = _scalars.select(norm > applied_limit, applied_limit / norm, 1.0)
+        observed = scalars.select(norm > observed_limit, observed_limit / norm, 1.0)
+        applied = scalars.select(norm > applied_limit, applied_limit / norm, 1.0)
 
         # The squared norm of the next running mean, beta * b + (1 - beta) * observed * g.
         q, gain = (observed * norm) ** 2, 1 - self.beta
@@ -145,7 +145,7 @@ class YellowFin(Rule):
             "used_momentum": used["momentum"],
             "applied_scale": applied,
             "observed_scale": observed,
-            "mean_gain": _scalars.select(q > 0, gain, 0.0),
+            "mean_gain": scalars.select(q > 0, gain, 0.0),
         }
 
     def _retune(self, old: Tensors, q: tf.Tensor, mean: tf.Tensor, density: tf.Tensor) -> Tensors:

@@ -1,6 +1,6 @@
 """Everything in tf_optim that depends on Keras, for Keras 3."""
 
-from tf_optim._shared import presets as _presets
+from tf_optim._keras import presets as _presets
 from tf_optim.keras3 import callbacks, constraints, layers, schedules, sparsity
 from tf_optim.keras3._loss_scale import LossScaleOptimizer
 from tf_optim.keras3._optimizer import Optimizer as _Optimizer

@@ -7,9 +7,9 @@ from typing import Any
 
 import keras
 
-from tf_optim import _scalars
-from tf_optim._engine.loss_scale import DynamicScale, LossScaling, Policy, usable
-from tf_optim._shared import loss_scale
+from tf_optim._base import scalars
+from tf_optim._keras import loss_scale
+from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy, usable
 from tf_optim.keras3._optimizer import Optimizer, register
 
 
@@ -66,7 +66,7 @@ class LossScaleOptimizer(loss_scale.Forwarding, keras.optimizers.LossScaleOptimi
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
         """Takes one step with gradients of the scaled loss, and adapts the scale."""
         state = self._dynamic_scale
-        scaling = LossScaling(_scalars.read(usable(state.scale)), state.record)
+        scaling = LossScaling(scalars.read(usable(state.scale)), state.record)
         self.inner_optimizer._step(grads, trainable_variables, scaling)
         self.built = self.inner_optimizer.built
 

@@ -7,13 +7,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim import _variables
-from tf_optim._engine import replicas
-from tf_optim._engine.engine import Engine
-from tf_optim._engine.layout import AVERAGE
-from tf_optim._engine.loss_scale import LossScaling
-from tf_optim._engine.store import Initial
-from tf_optim._shared import arguments, optimizer
+from tf_optim._base import views
+from tf_optim._keras import arguments, optimizer
+from tf_optim._state.layout import AVERAGE
+from tf_optim._step import replicas
+from tf_optim._step.engine import Engine
+from tf_optim._step.loss_scale import LossScaling
+from tf_optim._step.store import Initial
 
 register = keras.saving.register_keras_serializable("tf_optim")
 
@@ -44,7 +44,7 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
             raise ValueError(
                 "Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set."
             )
-        is_variable = _variables.is_variable(learning_rate)
+        is_variable = views.is_variable(learning_rate)
         first_rate = (lambda: learning_rate) if is_variable else learning_rate
         keras.optimizers.Optimizer.__init__(self, first_rate, **others)
         if is_variable:
@@ -156,6 +156,6 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         rate = self._learning_rate
-        is_function = callable(rate) and not _variables.is_variable(rate)
+        is_function = callable(rate) and not views.is_variable(rate)
         rate = self._serialize_rate(rate) if is_function else self._plain(rate)
         return {"name": self.name, "learning_rate": rate, **self._settings_config()}

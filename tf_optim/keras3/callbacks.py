@@ -2,7 +2,7 @@
 
 import keras
 
-from tf_optim._shared import callbacks as _shared
+from tf_optim._keras import callbacks as _shared
 
 __all__ = ["OptimizerLogger", "SwapEMAWeights"]
 

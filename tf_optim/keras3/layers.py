@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from tf_optim._shared import layers as _shared
+from tf_optim._keras import layers as _shared
 from tf_optim.keras3._optimizer import register as _register
 
 __all__ = ["FakeQuantize", "Quantize", "fake_quantize"]

@@ -2,7 +2,7 @@
 
 import keras
 
-from tf_optim._shared import schedules as _shared
+from tf_optim._keras import schedules as _shared
 from tf_optim.keras3._optimizer import register as _register
 
 __all__ = ["FactorSchedule"]

@@ -2,8 +2,8 @@
 
 import keras
 
-from tf_optim._shared.sparsity import callback, layer
-from tf_optim._shared.sparsity.functions import block_norms, group_lasso_decay, prune
+from tf_optim._sparsity import callback, layer
+from tf_optim._sparsity.functions import block_norms, group_lasso_decay, prune
 from tf_optim.keras3._optimizer import register
 
 __all__ = ["BlockSparseDense", "Pruning", "block_norms", "group_lasso_decay", "prune"]

@@ -1,6 +1,6 @@
 """Everything in tf_optim that depends on Keras, for tf_keras. The optimizers are OptimizerV2s."""
 
-from tf_optim._shared import presets as _presets
+from tf_optim._keras import presets as _presets
 from tf_optim.legacy import callbacks, constraints, layers, schedules, sparsity
 from tf_optim.legacy._keras import register as _register
 from tf_optim.legacy._loss_scale import LossScaleOptimizer

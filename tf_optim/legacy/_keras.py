@@ -3,10 +3,10 @@
 import importlib
 from typing import Any
 
-from tf_optim import _front_end
+from tf_optim._base import front_ends
 
 try:
-    keras: Any = importlib.import_module(_front_end.legacy_package())
+    keras: Any = importlib.import_module(front_ends.legacy_package())
 except ImportError as error:
     raise ImportError(
         "tf_optim.legacy needs Keras 2. Install it in the version of your TensorFlow, as in "

@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _scalars
-from tf_optim._engine.loss_scale import DynamicScale, LossScaling, Policy, usable
-from tf_optim._shared import loss_scale
+from tf_optim._base import scalars
+from tf_optim._keras import loss_scale
+from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy, usable
 from tf_optim.legacy._keras import keras, register
 from tf_optim.legacy._optimizer import Optimizer, OptimizerV2
 
@@ -97,7 +97,7 @@ and `fit` leave the unscaling to the fused step.
             return value * tf.cast(scale, value.dtype)
 
         pairs = self._optimizer._compute_gradients(scaled_loss, var_list, grad_loss, tape=tape)
-        return self._step(pairs, name, True, _scalars.read(scale))
+        return self._step(pairs, name, True, scalars.read(scale))
 
     @property
     def weights(self) -> list[tf.Variable]:

@@ -7,12 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim import _checks, _scalars, _variables
-from tf_optim._engine import replicas
-from tf_optim._engine.engine import Engine
-from tf_optim._engine.loss_scale import LossScaling
-from tf_optim._engine.store import LEARNING_RATE, Initial
-from tf_optim._shared import optimizer
+from tf_optim._base import checks, scalars, views
+from tf_optim._keras import optimizer
+from tf_optim._step import replicas
+from tf_optim._step.engine import Engine
+from tf_optim._step.loss_scale import LossScaling
+from tf_optim._step.store import LEARNING_RATE, Initial
 from tf_optim.legacy._keras import keras
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
@@ -28,7 +28,7 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
 
     def _rename(self, kwargs: dict[str, Any]) -> dict[str, Any]:
         epsilon = kwargs.get("epsilon", True)
-        if epsilon is None or (_scalars.is_zero(epsilon) and self._rule.family == "adam"):
+        if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family == "adam"):
             kwargs = kwargs | {"epsilon": keras.backend.epsilon()}
         if "lr" not in kwargs or "learning_rate" in kwargs:
             return kwargs
@@ -54,7 +54,7 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
 
     def _set_setting(self, name: str, value: Any) -> None:
         current = self._get_setting(name)
-        if isinstance(current, tf.Variable) and _checks.is_number(value):
+        if isinstance(current, tf.Variable) and checks.is_number(value):
             dataclasses.replace(self._holder(name), **{name: value})  # validates
             current.assign(value)
         else:
@@ -64,7 +64,7 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
         rule = self._engine.rule
         for name in rule.adjustable:
             value = getattr(rule, name)
-            if _checks.is_number(value) and value != 0:  # 0 decides which slots there are
+            if checks.is_number(value) and value != 0:  # 0 decides which slots there are
                 setattr(rule, name, _plain_variable(name, value, tf.float64))
 
     # engine.Host
@@ -155,7 +155,7 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
             self._engine.step(grads, variables, summed=not aggregate, scaling=scaling)
             counter = self._engine.scalars["iterations"]
             if self.iterations is not counter:
-                _variables.local(self.iterations).assign(_variables.local(counter))
+                views.local(self.iterations).assign(views.local(counter))
         if self.iterations is not counter and not tf.executing_eagerly():
             return replicas.shared_op()  # like the other branch of the stock wrapper's `cond`
         return self.iterations

@@ -1,6 +1,6 @@
 """Callbacks for `fit`. They see through both the stock loss-scaling wrapper and tf_optim's."""
 
-from tf_optim._shared import callbacks as _shared
+from tf_optim._keras import callbacks as _shared
 from tf_optim.legacy._keras import keras
 
 __all__ = ["OptimizerLogger", "SwapEMAWeights"]

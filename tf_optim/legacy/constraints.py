@@ -1,6 +1,6 @@
 """Weight constraints: Euclidean projections onto norm balls."""
 
-from tf_optim._shared import constraints as _shared
+from tf_optim._keras import constraints as _shared
 from tf_optim.legacy._keras import keras
 from tf_optim.legacy._keras import register as _register
 

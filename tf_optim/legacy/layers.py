@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tf_optim._shared import layers as _shared
+from tf_optim._keras import layers as _shared
 from tf_optim.legacy._keras import keras
 from tf_optim.legacy._keras import register as _register
 

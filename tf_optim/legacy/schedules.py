@@ -1,6 +1,6 @@
 """Learning-rate schedules for tf_keras."""
 
-from tf_optim._shared import schedules as _shared
+from tf_optim._keras import schedules as _shared
 from tf_optim.legacy._keras import keras as _keras
 from tf_optim.legacy._keras import register as _register
 

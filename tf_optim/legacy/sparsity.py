@@ -1,7 +1,7 @@
 """Block norms, pruning and block-sparse layers, for tf_keras."""
 
-from tf_optim._shared.sparsity import callback, layer
-from tf_optim._shared.sparsity.functions import block_norms, group_lasso_decay, prune
+from tf_optim._sparsity import callback, layer
+from tf_optim._sparsity.functions import block_norms, group_lasso_decay, prune
 from tf_optim.legacy._keras import keras, register
 
 __all__ = ["BlockSparseDense", "Pruning", "block_norms", "group_lasso_decay", "prune"]

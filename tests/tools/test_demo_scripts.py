@@ -1,0 +1,45 @@
+"""Short runs of the sparsity examples and of the benchmark that trains the demo model."""
+
+import json
+import pathlib
+import re
+import runpy
+
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[2]
+
+
+@pytest.fixture
+def run(capsys):
+    def run(script, *words):
+        runpy.run_path(str(ROOT / script))["main"]([str(word) for word in words])
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_prune_demo(run, tmp_path):
+    flags = ["--steps", 1, "--prune-steps", 2, "--sparsities", 0.75, "--output", tmp_path]
+    assert "75.0% zeros" in run("examples/prune_demo.py", *flags)
+    assert (tmp_path / "run_1" / "pruning.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_large_embedding(run):
+    printed = run("examples/large_embedding.py", "--rows", 50_000, "--width", 16, "--steps", 30)
+    before, after = map(float, re.search(r"(\S+) before, (\S+) after", printed).groups())
+    assert after < before * 0.75
+    listed, changed = re.search(r"(\S+) listed, (\S+) changed", printed).groups()
+    assert listed == changed != "50,000"
+    assert "int8, lazy" in printed
+
+
+def test_state_quality(run, tmp_path):
+    printed = run("benchmarks/state_quality.py", "--steps", 3, "--seeds", 1, "--output", tmp_path)
+    curves = json.loads((tmp_path / "run_1" / "curves.json").read_text())
+    losses = {name: runs[0]["held_out"][-1] for name, runs in curves.items()}
+    assert len(set(losses.values())) == 3
+    for name, loss in losses.items():
+        assert loss == pytest.approx(losses["float32"], rel=0.01)
+        assert f"| {name} | {loss:.4f} |" in printed
+    assert (tmp_path / "run_1" / "state_quality.png").read_bytes().startswith(b"\x89PNG")

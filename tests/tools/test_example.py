@@ -1,0 +1,32 @@
+import contextlib
+import os
+import pathlib
+import re
+import signal
+import subprocess
+import sys
+
+import tensorflow as tf
+
+import tf_optim
+from tests.step.cluster import TIMEOUT
+
+EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "multi_worker.py"
+
+
+def test_the_multi_worker_example_learns_and_saves(tmp_path):
+    command = [sys.executable, EXAMPLE, "--checkpoints", tmp_path, "--steps", "200"]
+    environment = os.environ | {"PYTHONPATH": str(pathlib.Path(tf_optim.__file__).parents[1])}
+    launcher = subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, text=True, start_new_session=True
+    )
+    try:
+        output, _ = launcher.communicate(timeout=TIMEOUT)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(launcher.pid, signal.SIGKILL)  # the launcher's own group, with its workers
+    assert launcher.returncode == 0
+    assert "starting at step 0 on 2 replicas" in output
+    loss = re.search(r"100 updates, held-out loss of the average (\S+)", output)[1]
+    assert float(loss) < 0.1  # predicting the mean gives 1.36
+    assert tf.train.load_variable(str(tmp_path), "done/.ATTRIBUTES/VARIABLE_VALUE") == 200

@@ -1,0 +1,1 @@
+"""What passes over memory: the native ops, stock ops, or the hooks of a subclass."""

@@ -1,0 +1,187 @@
+"""One member's share of a call: its settings, and its gradient through each stage."""
+
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from tf_optim._backends.call import Call, Member, SparseRows
+from tf_optim._base import scalars
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules.base import Tensors, approach, clamp
+from tf_optim._state import random, storage
+from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS
+from tf_optim._state.storage import Mask
+
+
+class Context:
+    """A call's settings as one member sees them."""
+
+    def __init__(self, member: Member, call: Call) -> None:
+        self.member, self.layout, self.call = member, member.layout, call
+        self.dtype = member.layout.compute_dtype
+        self.open = storage.open_elements(member)
+
+    def own(self, setting: Scalar) -> Scalar:
+        """This member's entry, still a float or a float64 tensor."""
+        value = setting[self.layout.index] if len(getattr(setting, "shape", ())) else setting
+        return value if isinstance(value, tf.Tensor) else float(value)
+
+    def value(self, setting: Scalar) -> tf.Tensor:
+        """This member's entry, in the dtype of the arithmetic."""
+        value = self.own(setting)
+        if isinstance(value, tf.Tensor):
+            return tf.cast(value, self.dtype)
+        return tf.constant(value, self.dtype)
+
+    def noise(self, stream: int) -> storage.Noise:
+        step, shape = scalars.tensor(self.call.settings.step), tf.TensorShape(self.layout.shape)
+        return lambda: random.noise(self.call.options.seed, step, self.layout.index, stream, shape)
+
+    @functools.cached_property
+    def moving(self) -> tf.Tensor:
+        return scalars.tensor(self.own(self.call.settings.rate)) != 0
+
+    def advance_average(
+        self, weights: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor] = lambda x: x
+    ) -> None:
+        """Moves the average towards the stored `weights`, and overwrites those if that is due."""
+        settings, variable = self.call.settings, self.member.arrays[AVERAGE]
+        rate, p = self.value(settings.average_rate), tf.cast(weights, self.dtype)
+        average = tf.where(rate == 1, p, approach(tf.cast(variable, self.dtype), p, rate))
+        average = rounded(
+            storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
+        )
+        first = scalars.tensor(settings.step) == 1
+        storage.write(variable, average, None if self.open is None else self.open | first)
+        if not scalars.is_zero(settings.overwrite):
+            due = (scalars.tensor(settings.overwrite) != 0) & self.moving
+            stored = storage.encode(average, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
+            storage.write(self.member.weight, stored, storage.both(due, self.open))
+
+
+class Work(Context):
+    """Works on whole arrays, with masks for closed blocks and idle rows."""
+
+    def __init__(self, member: Member, gradient: tf.Tensor | SparseRows, call: Call) -> None:
+        super().__init__(member, call)
+        self.gradient = gradient
+        self.raw = self._load_raw()
+        self.cleaned = self._clean(self.raw)
+        self.listed = self._find_listed_rows()
+        self.live = self.listed
+        if MARKS in member.arrays and self.listed is not None:
+            self.live = self.listed | (tf.convert_to_tensor(member.arrays[MARKS]) != 0)
+        self.active = storage.both(self.open, self.by_row(self.live))
+
+    def _load_raw(self) -> tf.Tensor:
+        if not isinstance(self.gradient, SparseRows):
+            return tf.cast(tf.ensure_shape(self.gradient, self.layout.shape), self.dtype)
+        rows = tf.cast(tf.gather(self.gradient.values, self.gradient.order), self.dtype)
+        summed = tf.math.unsorted_segment_sum(rows, self.gradient.ids, self.layout.shape[0])
+        return tf.ensure_shape(summed, self.layout.shape)
+
+    def _clean(self, g: tf.Tensor) -> tf.Tensor:
+        options = self.call.options
+        if options.zero_infs:
+            g = tf.where(tf.math.is_inf(g), tf.zeros_like(g), g)
+        if options.zero_nans:
+            g = tf.where(tf.math.is_nan(g), tf.zeros_like(g), g)
+        return clamp(g, self.value(options.saturate)) if options.saturate else g
+
+    def _find_listed_rows(self) -> Mask:
+        if not self.layout.lazy:
+            return None
+        rows = self.layout.shape[0]
+        if isinstance(self.gradient, SparseRows):
+            ones = tf.ones_like(self.gradient.ids, tf.float32)
+            return tf.math.unsorted_segment_sum(ones, self.gradient.ids, rows) > 0
+        if self.layout.skip_zero_rows:
+            return tf.reduce_any(tf.reshape(self.cleaned != 0, [rows, -1]), 1)
+        return None
+
+    def by_row(self, rows: Mask) -> Mask:
+        return None if rows is None else tf.reshape(rows, [-1] + [1] * (len(self.layout.shape) - 1))
+
+    def scaled(self, g: tf.Tensor, factor: Scalar) -> tf.Tensor:
+        return g if isinstance(factor, float) and factor == 1 else g * self.value(factor)
+
+    def accumulated(self) -> tf.Tensor:
+        """The conditioned gradient plus the earlier micro-steps."""
+        g = self.scaled(self.cleaned, self.call.settings.gradient_scale)
+        return self.member.arrays[GRADIENT_SUM] + g if self.layout.accumulates else g
+
+    def unclipped(self) -> tf.Tensor:
+        """The mean gradient, with zeros where the step does not apply."""
+        g = self.scaled(self.accumulated(), 1 / self.call.options.micro_steps)
+        return g if self.active is None else tf.where(self.active, g, tf.zeros_like(g))
+
+    def clipped_by_value(self, g: tf.Tensor) -> tf.Tensor:
+        limit = self.call.settings.clip_value
+        return clamp(g, self.value(limit)) if limit else g
+
+    def total(self, x: tf.Tensor) -> tf.Tensor:
+        """The float64 sum over the active elements."""
+        x = tf.cast(x, tf.float64)
+        return tf.reduce_sum(
+            x if self.active is None else tf.where(self.active, x, tf.zeros_like(x))
+        )
+
+    def read_weights(self) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(self.member.weight), self.dtype)
+
+    def read_slots(self) -> Tensors:
+        return {
+            slot.name: storage.read_slot(self.member, slot) for slot in self.layout.kernel.slots
+        }
+
+    def write(self, weights: tf.Tensor, slots: Tensors) -> None:
+        noise = functools.cache(self.noise(random.SLOT_STREAM))
+        for slot in self.layout.kernel.slots:
+            storage.write_slot(self.member, slot, slots[slot.name], self.active, noise)
+        stored = storage.encode(weights, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
+        storage.write(self.member.weight, stored, storage.both(self.moving, self.active))
+
+
+class RowWork(Work):
+    """Works on the listed rows alone, so that a lazy step costs no more than its gradient.
+
+    Repeated ids all get the same sum and write the same result, which keeps every shape static.
+    """
+
+    gradient: SparseRows
+
+    @staticmethod
+    def suits(member: Member, gradient: tf.Tensor | SparseRows) -> bool:
+        layout = member.layout
+        plain = member.gate is None and not layout.accumulates and not layout.kernel.axes
+        exact = layout.dtype == layout.compute_dtype and layout.state_dtype == "float32"
+        return isinstance(gradient, SparseRows) and layout.lazy and plain and exact
+
+    def _load_raw(self) -> tf.Tensor:
+        values, ids, order = self.gradient
+        self.first = ids != tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1]
+        segments = tf.cumsum(tf.cast(self.first, tf.int64)) - 1
+        rows = tf.cast(tf.gather(values, order), self.dtype)
+        rows = tf.ensure_shape(rows, (None, *self.layout.shape[1:]))
+        return tf.gather(tf.math.unsorted_segment_sum(rows, segments, tf.size(ids)), segments)
+
+    def _find_listed_rows(self) -> Mask:
+        return None
+
+    def total(self, x: tf.Tensor) -> tf.Tensor:
+        return super().total(tf.where(self.by_row(self.first), x, tf.zeros_like(x)))
+
+    def read_weights(self) -> tf.Tensor:
+        return tf.gather(self.member.weight, self.gradient.ids)
+
+    def read_slots(self) -> Tensors:
+        arrays, ids = self.member.arrays, self.gradient.ids
+        return {slot.name: tf.gather(arrays[slot.name], ids) for slot in self.layout.kernel.slots}
+
+    def write(self, weights: tf.Tensor, slots: Tensors) -> None:
+        ids = self.gradient.ids
+        for name, rows in slots.items():
+            self.member.arrays[name].scatter_update(tf.IndexedSlices(rows, ids))
+        rows = tf.where(self.moving, weights, self.read_weights())
+        self.member.weight.scatter_update(tf.IndexedSlices(rows, ids))

@@ -1,0 +1,1 @@
+"""Checks, names and scalars, which everything else builds on."""

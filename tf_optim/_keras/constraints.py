@@ -1,0 +1,80 @@
+"""Euclidean projections onto norm balls."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_optim._base import checks
+
+_ARGUMENTS = """
+    The norm is that of the whole flattened tensor. Weights inside the ball keep their bits. Others
+    are projected in float64 and rounded towards zero, so that 16-bit weights end inside it too.
+
+    Args:
+        radius: The largest norm that is allowed.
+    """
+_BITS = {tf.float32: tf.int32, tf.float16: tf.int16, tf.bfloat16: tf.int16}
+
+
+class Ball:
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__doc__ is None and cls.__module__.startswith("tf_optim."):
+            cls.__doc__ = f"{cls.__bases__[0].__doc__}\n{_ARGUMENTS}"
+
+    def __init__(self, radius: float = 1.0) -> None:
+        self.radius = checks.number("radius", radius, at_least=0)
+
+    def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        """Projects a point that has no negative element."""
+        raise NotImplementedError
+
+    def __call__(self, w: Any) -> tf.Tensor:
+        w = tf.convert_to_tensor(w)
+        if not w.dtype.is_floating:
+            raise ValueError(f"{type(self).__name__} takes floats. Received: {w.dtype.name}")
+        magnitudes = tf.abs(tf.cast(w, tf.float64))
+        shrunk = self._shrink(magnitudes, tf.constant(self.radius, tf.float64))
+        return tf.where(shrunk < magnitudes, tf.sign(w) * _round_down(shrunk, w.dtype), w)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"radius": self.radius}
+
+
+def _round_down(magnitudes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    if dtype == tf.float64:
+        return magnitudes
+    nearest = tf.cast(magnitudes, dtype)
+    too_large = tf.cast(nearest, tf.float64) > magnitudes
+    # In int64, because a GPU does int32 arithmetic on the host.
+    bits = tf.cast(tf.bitcast(nearest, _BITS[dtype]), tf.int64) - tf.cast(too_large, tf.int64)
+    return tf.bitcast(tf.cast(bits, _BITS[dtype]), dtype)
+
+
+class L1Ball(Ball):
+    """Keeps `sum(abs(w))` within `radius`, by moving all weights equally far towards 0."""
+
+    def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        # Michelot's iteration needs no sort. The threshold rises until it drops no more weights.
+        def refine(_: tf.Tensor, threshold: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            kept = tf.cast(magnitudes > threshold, tf.float64)
+            return threshold, (tf.reduce_sum(kept * magnitudes) - radius) / tf.reduce_sum(kept)
+
+        zero = tf.zeros_like(radius)
+        threshold, _ = tf.while_loop(tf.less, refine, refine(zero, zero))
+        return tf.maximum(magnitudes - threshold, 0)
+
+
+class L2Ball(Ball):
+    """Keeps `sqrt(sum(w**2))` within `radius`, by scaling all weights by one factor."""
+
+    def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        norm = tf.sqrt(tf.reduce_sum(tf.square(magnitudes)))
+        return tf.where(norm > radius, magnitudes * (radius / norm), magnitudes)
+
+
+class LInfBall(Ball):
+    """Keeps `max(abs(w))` within `radius`, by clamping each weight."""
+
+    def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
+        return tf.minimum(magnitudes, radius)

@@ -1,0 +1,1 @@
+"""Optimizers from configs, hparams and stock optimizers."""

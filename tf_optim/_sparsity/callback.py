@@ -1,0 +1,150 @@
+"""Prunes an ordinary model during `fit`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_optim._backends.call import Member
+from tf_optim._base import checks
+from tf_optim._keras import loss_scale
+from tf_optim._sparsity import functions
+from tf_optim._sparsity.blocks import Blocks, read
+from tf_optim._spec import grouping
+from tf_optim._state.layout import AVERAGE
+from tf_optim._step import selection
+from tf_optim._step.engine import Engine
+from tf_optim._step.state import ITERATIONS
+
+DOC = """Closes the weakest blocks of each gated variable, and sets them to zero.
+
+They are zeroed in the moving average too, and the optimizer leaves closed blocks alone, so the
+model is sparse as it stands. A closed block never opens again. All counts are the optimizer's
+`iterations`. The callback has no state of its own, so a run resumes from a checkpoint exactly.
+Each epoch's logs get "sparsity", the share of the blocks that is closed.
+
+Args:
+    sparsity: The share of each variable's blocks to close. A number is reached at `end`, along
+        `sparsity * (1 - (1 - progress)**3)`. A function or a Keras schedule is given the count.
+    begin: The count of the first pruning.
+    end: The count of the last one. Without it a number applies at `begin` all at once, and a
+        function is followed for ever.
+    frequency: Updates from one pruning to the next.
+    norm: How blocks are ranked: "max" or "l2".
+    match: As for `Group`. Limits pruning to these among the gated variables.
+"""
+
+
+class Pruning:
+    model: Any
+
+    def __init__(
+        self,
+        sparsity: float | Callable[[int], Any],
+        *,
+        begin: int = 0,
+        end: int | None = None,
+        frequency: int = 100,
+        norm: str = "max",
+        match: Any = None,
+    ) -> None:
+        super().__init__()
+        self._supports_tf_logs = True  # spares tf_keras a copy of the logs after each batch
+        self._sparsity = sparsity if callable(sparsity) else _check_share(sparsity)
+        self._begin = checks.integer("begin", begin, at_least=0)
+        self._end = None if end is None else checks.integer("end", end, at_least=self._begin)
+        if end is None and not callable(sparsity):
+            self._end = self._begin
+        self._frequency = checks.integer("frequency", frequency, at_least=1)
+        self._norm = functions.check_norm(norm)
+        self._match = None if match is None else grouping.Match(match)
+        self._members: list[Member] = []
+        self._done: int | None = None  # only saves work: repeating a pruning changes nothing
+
+    @property
+    def _optimizer(self) -> Any:
+        return loss_scale.unwrapped(self.model.optimizer)
+
+    @property
+    def _engine(self) -> Engine:
+        return self._optimizer._engine
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._members, self._done = [], None
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # A checkpoint may have been written just before a pruning. Catching up waits until here,
+        # because another callback may restore that checkpoint in its `on_train_begin`.
+        if not self._members and self.model.built:
+            if not self._engine.built:
+                self._optimizer.build(self.model.trainable_variables)
+            if self._engine.built:
+                self._catch_up()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._catch_up()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if logs is not None and self._members:
+            closed = tf.concat([tf.reshape(read(m.gate) == 0, [-1]) for m in self._members], 0)
+            logs["sparsity"] = float(closed.numpy().mean())
+
+    def _catch_up(self) -> None:
+        self._members = self._members or self._select()
+        due = self._latest_pruning(int(self._engine.scalars[ITERATIONS].numpy()))
+        if due is not None and due != self._done:
+            sparsity = self._sparsity_at(due)
+            for member in self._members:
+                _close_weakest(member, sparsity, self._norm)
+            self._done = due
+
+    def _select(self) -> list[Member]:
+        members = self._engine.members
+        if self._match is not None:
+            chosen = selection.select(self._match, [member.source for member in members])
+            members = [members[index] for index in chosen]
+        members = [member for member in members if member.gate is not None]
+        if not members:
+            among = "" if self._match is None else f" that matches '{self._match}'"
+            raise ValueError(
+                f"Nothing to prune: no variable{among} has a gate. Give the optimizer a "
+                "`Group(..., gate_block=...)`, or `gated=True` for `BlockSparseDense` layers."
+            )
+        return members
+
+    def _latest_pruning(self, updates: int) -> int | None:
+        """`steps_per_execution` steps over counts, and micro-steps repeat them."""
+        if updates < self._begin:
+            return None
+        if self._end is not None and updates >= self._end:
+            return self._end
+        return updates - (updates - self._begin) % self._frequency
+
+    def _sparsity_at(self, updates: int) -> float:
+        if callable(self._sparsity):
+            return _check_share(float(self._sparsity(updates)))
+        if self._end is None or updates == self._end:
+            return self._sparsity
+        return self._sparsity * (1 - ((self._end - updates) / (self._end - self._begin)) ** 3)
+
+
+def _check_share(sparsity: Any) -> float:
+    return checks.number("sparsity", sparsity, at_least=0, at_most=1)
+
+
+def _close_weakest(member: Member, sparsity: float, norm: str) -> None:
+    block, gate = member.layout.gate_block, read(member.gate)
+    norms = functions.block_norms(member.weight, norm, block=block)
+    was_open = gate != 0
+    ranked = tf.where(was_open, norms, -tf.ones_like(norms))
+    stays_open = was_open & functions.strongest(ranked, tf.constant(sparsity, tf.float64))
+    kept = Blocks(member.weight, block).spread(stays_open)
+    for variable in (member.weight, member.arrays.get(AVERAGE)):
+        if variable is not None:
+            _zero_outside(variable, kept)
+    _zero_outside(member.gate, stays_open)
+
+
+def _zero_outside(variable: tf.Variable, kept: tf.Tensor) -> None:
+    values = read(variable)
+    variable.assign(tf.where(kept, values, tf.zeros_like(values)))

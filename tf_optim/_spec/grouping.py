@@ -1,0 +1,174 @@
+"""Settings for some of a model's variables."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tf_optim._base import checks, scalars, views
+
+STATE_DTYPES = ("float32", "bfloat16", "int8")
+
+
+def check_rate(name: str, value: Any) -> Any:
+    return checks.hyperparameter(name, value, at_least=0)
+
+
+class Match:
+    """A set of variables, given by regular expressions, layers, models and variables."""
+
+    def __init__(self, match: Any) -> None:
+        self.patterns: list[str] = []
+        self.owners: list[Any] = []
+        self._add(match)
+
+    def _add(self, match: Any) -> None:
+        if isinstance(match, str | re.Pattern):
+            self.patterns.append(checks.regex("match", match))
+        elif isinstance(match, list | tuple):
+            for part in match:
+                self._add(part)
+        elif views.is_variable(match) or hasattr(type(match), "variables"):
+            self.owners.append(match)
+        else:
+            raise ValueError(
+                "`match` must be a regular expression, a layer, a model, a variable or a list of "
+                f"these. Received: {match!r}"
+            )
+
+    def owned_keys(self, owner: Any) -> set[str]:
+        return {views.key_of(variable) for variable in _variables_of(owner)}
+
+    def as_patterns(self) -> list[str]:
+        """The nearest equivalent that can be saved: objects become their variables' paths."""
+        patterns = list(self.patterns)
+        for owner in self.owners:
+            paths = [re.escape(views.path_of(variable)) for variable in _variables_of(owner)]
+            patterns.append(f"^({'|'.join(paths)})$" if paths else f"(^|/){re.escape(owner.name)}/")
+        return patterns
+
+    def __str__(self) -> str:
+        names = [getattr(owner, "path", None) or owner.name for owner in self.owners]
+        return ", ".join(self.patterns + names)
+
+
+def _variables_of(owner: Any) -> list[Any]:
+    if hasattr(type(owner), "variables"):  # a layer, a module or a sharded variable
+        try:
+            return list(owner.variables)
+        except ValueError:  # tf_keras raises this for a model that is not built
+            return []
+    return [owner]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Settings that replace the optimizer's for the variables that `match` selects.
+
+    Each setting is resolved by itself: the first group that matches a variable and gives the
+    setting wins. Multipliers never compound. Groups are resolved once, when the optimizer is built.
+
+    Args:
+        match: A regular expression, searched in each variable's path; a layer, a model or a
+            variable; or a list of these.
+        lr_scale: Multiplies the learning rate, and with it the weight decay.
+        learning_rate: An absolute rate or schedule, which rate callbacks do not move.
+        weight_decay: Decoupled weight decay.
+        beta_1: For optimizers that have one.
+        beta_2: For optimizers that have one.
+        state_dtype: "float32", "bfloat16" or "int8".
+        lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
+            dense one.
+        gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
+        name: Labels the group in summaries and logs.
+    """
+
+    match: Any
+    _: dataclasses.KW_ONLY
+    lr_scale: float | None = None
+    learning_rate: Any = None
+    weight_decay: float | None = None
+    beta_1: float | None = None
+    beta_2: float | None = None
+    state_dtype: str | None = None
+    lazy: bool | None = None
+    gate_block: tuple[int, int] | None = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        Match(self.match)
+        for key, value in _given(self).items():
+            object.__setattr__(self, key, _CHECKS[key](key, value))
+
+
+def check_block(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(f"`{name}` must be (rows, columns). Received: {name}={value!r}")
+    return tuple(checks.integer(name, extent, at_least=1) for extent in value)
+
+
+def _check_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"A group's `{name}` must be a non-empty string. Received: {value!r}")
+    return value
+
+
+_CHECKS: dict[str, Any] = {
+    "lr_scale": lambda name, value: checks.number(name, value, at_least=0),
+    "learning_rate": check_rate,
+    "weight_decay": lambda name, value: checks.number(name, value, at_least=0),
+    "beta_1": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
+    "beta_2": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
+    "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
+    "lazy": checks.flag,
+    "gate_block": check_block,
+    "name": _check_name,
+}
+
+
+def _given(group: Group) -> dict[str, Any]:
+    return {key: getattr(group, key) for key in _CHECKS if getattr(group, key) is not None}
+
+
+def settings_of(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in _given(group).items() if key != "name"}
+
+
+def label_of(group: Group) -> str:
+    return group.name or str(Match(group.match))
+
+
+def as_dict(group: Group) -> dict[str, Any]:
+    """What `as_group` takes. A schedule stays an object."""
+    return {"match": Match(group.match).as_patterns(), **_given(group)}
+
+
+def as_group(value: Any) -> Group:
+    if isinstance(value, Group):
+        return value
+    if not isinstance(value, Mapping) or "match" not in value:
+        raise ValueError(f"`groups` must hold `Group`s, or dicts with a `match`. Got: {value!r}")
+    for key in value.keys() - {"match", *_CHECKS}:
+        raise ValueError(f"A group has no setting `{key}`.{checks.suggestion(str(key), _CHECKS)}")
+    return Group(**value)
+
+
+def has_schedule(group: Group) -> bool:
+    return scalars.is_schedule(group.learning_rate)
+
+
+def layerwise_decay(matches: Iterable[Any], rate: float) -> list[Group]:
+    """Groups whose rates fall by a constant factor from the output towards the input.
+
+    Args:
+        matches: What `Group` takes as `match`, one for each depth, from the input to the output.
+        rate: The last match gets `lr_scale=1`, the one before it `rate`, then `rate**2`, and so on.
+    """
+    rate = checks.number("rate", rate, at_least=0)
+    if isinstance(matches, str) or not isinstance(matches, Iterable):
+        raise ValueError(f"`matches` must be a list with one match per depth. Got: {matches!r}")
+    ordered = list(matches)
+    return [
+        Group(match, lr_scale=rate ** (len(ordered) - 1 - depth))
+        for depth, match in enumerate(ordered)
+    ]

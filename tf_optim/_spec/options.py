@@ -1,0 +1,152 @@
+"""The arguments that every optimizer takes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tf_optim._base import checks
+from tf_optim._spec import grouping
+from tf_optim._spec.formats import as_spec
+
+DOC = """
+    weight_decay: Decoupled decay: `p -= rate * weight_decay * p`, before the rule.
+    clipnorm: Clips each variable's gradient to this L2 norm.
+    clipvalue: Clips each element of the gradients to this magnitude.
+    global_clipnorm: Clips all the gradients together to this L2 norm.
+    use_ema: Keeps a moving average of the weights, with which Keras 3's `fit` ends.
+    ema_momentum: The average's decay per update.
+    ema_overwrite_frequency: Overwrites the weights with the average once in this many updates.
+    loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
+    gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
+    name: The optimizer's name.
+    groups: `Group`s, with settings for some of the variables.
+    lr_map: Regular expression -> multiplier of the rate. Short for groups after `groups`.
+    include_in_weight_decay: Patterns of paths that decay even if they are excluded.
+    exclude_from_weight_decay: Patterns of paths that do not decay.
+    decay: Divides every rate by `1 + decay * iterations`, as `OptimizerV2` does.
+    zero_infs: Replaces infinite gradient elements by 0.
+    zero_nans: Replaces NaN gradient elements by 0.
+    saturate: Clamps the gradient to this magnitude, before any scaling. 0 is off.
+    grad_scale: Multiplies the gradients.
+    norm_scale: Multiplies the gradients too, but skips the step while it is 0.
+    skip_nonfinite: Skips a step whose gradient is not finite. "auto" does so with
+        `global_clipnorm`, with a loss scaler, and under the "mixed_float16" policy.
+    zero_grads: Treats a missing gradient as zeros, and not as a reason to leave a variable alone.
+    lazy: Updates only the rows that a sparse gradient lists.
+    gated: Honours the `gate` attribute of `[blocks, b, b]` variables.
+    state_dtype: "float32", "bfloat16" or "int8". Small variables keep float32.
+    ema_dtype: "float32", "bfloat16" or "float16". None is each variable's own dtype.
+    ema_warmup: Limits the average's decay at update n to `(1 + n) / (10 + n)`.
+    param_qspec: A `QuantizeSpec` to which the weights are rounded after each update.
+    mean_qspec: Likewise for the first moment or the momentum.
+    var_qspec: Likewise for the second moment.
+    ema_qspec: Likewise for the moving average.
+    seed: Of the stochastic rounding.
+    backend: "auto", "portable", or "native", which raises where "auto" would fall back.
+"""
+
+_FLAGS = ("use_ema", "zero_infs", "zero_nans", "zero_grads", "lazy", "gated", "ema_warmup")
+
+
+@dataclasses.dataclass
+class Options:
+    """See DOC. Construction validates and normalises, so change one with `dataclasses.replace`."""
+
+    weight_decay: Any = None
+    clipnorm: float | None = None
+    clipvalue: float | None = None
+    global_clipnorm: float | None = None
+    use_ema: bool = False
+    ema_momentum: float = 0.99
+    ema_overwrite_frequency: int | None = None
+    loss_scale_factor: float | None = None
+    gradient_accumulation_steps: int | None = None
+    groups: Any = ()
+    lr_map: Any = None
+    include_in_weight_decay: Any = None
+    exclude_from_weight_decay: Any = None
+    decay: float = 0.0
+    zero_infs: bool = False
+    zero_nans: bool = False
+    saturate: float = 0.0
+    grad_scale: Any = 1.0
+    norm_scale: Any = None
+    skip_nonfinite: bool | str = "auto"
+    zero_grads: bool = False
+    lazy: bool = False
+    gated: bool = False
+    state_dtype: str = "float32"
+    ema_dtype: str | None = None
+    ema_warmup: bool = False
+    param_qspec: Any = None
+    mean_qspec: Any = None
+    var_qspec: Any = None
+    ema_qspec: Any = None
+    seed: int = 0
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in _FLAGS:
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        for name in ("param_qspec", "mean_qspec", "var_qspec", "ema_qspec"):
+            self._check_if_given(name, as_spec)
+        self._check_gradient_options()
+        self._check_average_options()
+        self._check_variable_options()
+        self.decay = checks.number("decay", self.decay or 0.0, at_least=0)
+        self.seed = checks.integer("seed", self.seed, at_least=0)
+        self.backend = checks.choice("backend", self.backend, checks.BACKENDS)
+
+    def _check_if_given(self, name: str, check: Any, **bounds: Any) -> None:
+        if getattr(self, name) is not None:
+            setattr(self, name, check(name, getattr(self, name), **bounds))
+
+    def _check_gradient_options(self) -> None:
+        for name in ("clipnorm", "clipvalue", "global_clipnorm"):
+            self._check_if_given(name, checks.number, at_least=0, below=math.inf)
+        if self.clipnorm and self.global_clipnorm:
+            raise ValueError(
+                "Only one of `clipnorm` and `global_clipnorm` can be set. Received: "
+                f"clipnorm={self.clipnorm}, global_clipnorm={self.global_clipnorm}"
+            )
+        self._check_if_given("loss_scale_factor", checks.number, above=0)
+        self._check_if_given("gradient_accumulation_steps", checks.integer, at_least=0)
+        self._check_if_given("norm_scale", checks.hyperparameter, at_least=0)
+        self.grad_scale = checks.hyperparameter("grad_scale", self.grad_scale)
+        self.saturate = checks.number("saturate", self.saturate, at_least=0)
+        if self.skip_nonfinite != "auto":
+            self.skip_nonfinite = checks.flag("skip_nonfinite", self.skip_nonfinite)
+
+    def _check_average_options(self) -> None:
+        self.ema_momentum = checks.number("ema_momentum", self.ema_momentum, at_least=0, at_most=1)
+        self._check_if_given("ema_overwrite_frequency", checks.integer, at_least=0)
+        self._check_if_given("ema_dtype", checks.choice, allowed=("float32", "bfloat16", "float16"))
+        for name in ("ema_dtype", "ema_warmup", "ema_qspec"):
+            if getattr(self, name) and not self.use_ema:
+                raise ValueError(f"`{name}={getattr(self, name)!r}` needs `use_ema=True`.")
+
+    def _check_variable_options(self) -> None:
+        self._check_if_given("weight_decay", checks.hyperparameter, at_least=0)
+        self.state_dtype = checks.choice("state_dtype", self.state_dtype, grouping.STATE_DTYPES)
+        for name in ("include_in_weight_decay", "exclude_from_weight_decay"):
+            setattr(self, name, checks.regexes(name, getattr(self, name)) or None)
+        groups = self.groups if isinstance(self.groups, list | tuple) else [self.groups]
+        self.groups = tuple(grouping.as_group(group) for group in groups if group is not None)
+        if self.lr_map is None:
+            return
+        if not isinstance(self.lr_map, Mapping):
+            raise ValueError(f"`lr_map` must map patterns to multipliers. Got: {self.lr_map!r}")
+        self.lr_map = {
+            checks.regex("lr_map", key): checks.number(f"lr_map['{key}']", scale, at_least=0)
+            for key, scale in self.lr_map.items()
+        }
+
+    @property
+    def micro_steps(self) -> int:
+        return self.gradient_accumulation_steps or 1
+
+    @property
+    def all_groups(self) -> tuple[grouping.Group, ...]:
+        mapped = (self.lr_map or {}).items()
+        return (*self.groups, *(grouping.Group(key, lr_scale=scale) for key, scale in mapped))

@@ -1,0 +1,1 @@
+"""A variable's arrays, and how they are saved, matched and migrated."""

@@ -1,0 +1,78 @@
+"""Reads and writes a member's arrays as full-precision tensors."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import tensorflow as tf
+
+from tf_optim._backends.call import Member
+from tf_optim._rules.base import Slot, Tensors
+from tf_optim._state import codecs
+from tf_optim._state.layout import Layout, ranges_of
+
+Noise = Callable[[], tf.Tensor]  # called only if the format needs rounding
+Mask: TypeAlias = tf.Tensor | None  # broadcasts to the variable's shape; None is everything
+
+
+def both(first: Mask, second: Mask) -> Mask:
+    return second if first is None else first if second is None else first & second
+
+
+def nearest(layout: Layout) -> Noise:
+    """The noise that rounds to nearest."""
+    return lambda: tf.fill(layout.shape, tf.constant(0x80008000, tf.int64))
+
+
+def encode(x: tf.Tensor, dtype: tf.DType, noise: Noise) -> tf.Tensor:
+    if dtype == tf.bfloat16:
+        return codecs.encode_bfloat16(x, noise())
+    if dtype == tf.float16:
+        return codecs.encode_float16(x, noise())
+    return tf.cast(x, dtype)
+
+
+def encode_slot(x: tf.Tensor, slot: Slot, layout: Layout, noise: Noise) -> Tensors:
+    """The arrays that hold a slot, by name."""
+    if layout.slot_dtype(slot) == tf.bfloat16:
+        return {slot.name: codecs.encode_bfloat16_slot(x, noise())}
+    if layout.slot_dtype(slot) != tf.uint8:
+        return {slot.name: tf.cast(x, layout.compute_dtype)}
+    codes, ranges = codecs.encode_int8(x, noise(), slot.signed, layout.geometry)
+    return {slot.name: codes, ranges_of(slot.name): ranges}
+
+
+def read_slot(member: Member, slot: Slot) -> tf.Tensor:
+    layout, value = member.layout, tf.convert_to_tensor(member.arrays[slot.name])
+    if value.dtype == tf.uint8:
+        ranges = tf.convert_to_tensor(member.arrays[ranges_of(slot.name)])
+        value = codecs.decode_int8(value, ranges, slot.signed, layout.geometry)
+    return tf.cast(value, layout.compute_dtype)
+
+
+def write(variable: tf.Variable, value: tf.Tensor, mask: Mask) -> tf.Tensor:
+    """Assigns where `mask` is true, and returns what the variable then holds."""
+    if mask is not None:
+        value = tf.where(mask, value, variable)
+    variable.assign(value, read_value=False)
+    return value
+
+
+def write_slot(member: Member, slot: Slot, value: tf.Tensor, mask: Mask, noise: Noise) -> None:
+    layout = member.layout
+    for name, stored in encode_slot(value, slot, layout, noise).items():
+        if name != slot.name and mask is not None:  # the ranges, which follow their groups
+            grouped = codecs.to_groups(tf.broadcast_to(mask, layout.shape), layout.geometry)
+            mask = tf.reduce_any(grouped, 1)
+        write(member.arrays[name], stored, mask)
+
+
+def open_elements(member: Member) -> Mask:
+    """Where the member's gate is open."""
+    if member.gate is None:
+        return None
+    layout, m = member.layout, member.layout.geometry
+    gate = tf.ensure_shape(tf.convert_to_tensor(member.gate), member.gate.shape) != 0
+    if layout.packed_gate:
+        return tf.reshape(gate, [-1, 1, 1])
+    gate = tf.gather(gate, tf.range(m.rows) // min(m.block_rows, m.rows))
+    return tf.reshape(tf.gather(gate, tf.range(m.cols) // m.run, axis=1), layout.shape)

@@ -1,0 +1,171 @@
+"""What is compared with what."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import tf_optim
+from tf_optim._base import front_ends
+from tf_optim._tools.bench import workloads
+from tf_optim._tools.bench.contenders import Runner, kernel, pytorch, streaming_loop, tensorflow
+from tf_optim._tools.bench.workloads import Workload
+
+
+class Contender(NamedTuple):
+    name: str
+    set_up: Callable[[Workload], Runner]  # raises ImportError if its library is missing
+    against: str | None = None  # the row that it is compared with, if not the first
+
+
+class Suite(NamedTuple):
+    title: str
+    workload: Callable[[float], Workload]
+    contenders: list[Contender]
+
+
+def _ours(
+    label: str, name: str, mode: str = "graph", closed: float = 0, **arguments: Any
+) -> Contender:
+    def make() -> Any:
+        return getattr(tf_optim, name)(**arguments)
+
+    return Contender(label, partial(tensorflow, make=make, mode=mode, closed_share=closed))
+
+
+def _keras3(name: str, mode: str = "graph", **arguments: Any) -> Contender:
+    def make() -> Any:
+        if not front_ends.has_keras3():
+            raise ImportError(name="Keras 3")
+        return getattr(importlib.import_module("keras").optimizers, name)(**arguments)
+
+    label = "Keras 3" + {"graph": "", "xla": ", XLA", "eager": ", eager"}[mode]
+    return Contender(label, partial(tensorflow, make=make, mode=mode))
+
+
+def _stock_legacy_adam() -> Any:
+    return importlib.import_module(front_ends.legacy_package()).optimizers.legacy.Adam()
+
+
+def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
+    return importlib.import_module("bitsandbytes").optim.Adam8bit(parameters)
+
+
+_OPTIMIZER_V2 = Contender("OptimizerV2", partial(tensorflow, make=_stock_legacy_adam))
+_TORCH_ADAM = Contender(
+    "PyTorch fused", partial(pytorch, make=lambda torch, p: torch.optim.Adam(p, fused=True))
+)
+_WHOLE_STEP: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
+_GATED: dict[str, Any] = {"groups": [tf_optim.Group("", gate_block=(64, 64))]}
+
+
+def _stream(slots: int) -> Contender:
+    return Contender(f"stream, {1 + slots} written", partial(streaming_loop, slots=slots))
+
+
+def _kernel(rule: str, slots: int, *coefficients: float) -> Contender:
+    set_up = partial(kernel, rule=rule, slots=slots, coefficients=coefficients)
+    return Contender(f"{rule} kernel", set_up, against=_stream(slots).name)
+
+
+_ADAM_KERNEL = _kernel("adam", 2, 1e-3, 0.1, 1e-3, 1e-7, 0)
+
+SUITES = {
+    "adam": Suite(
+        "MiniLM, Adam",
+        workloads.minilm,
+        [
+            _ours("tf_optim", "Adam"),
+            _ours("tf_optim, eager", "Adam", "eager"),
+            _ours("tf_optim, bfloat16 state", "Adam", state_dtype="bfloat16"),
+            _ours("tf_optim, int8 state", "Adam", state_dtype="int8"),
+            _keras3("Adam"),
+            _keras3("Adam", "xla"),
+            _OPTIMIZER_V2,
+            _TORCH_ADAM,
+            Contender("bitsandbytes 8-bit", partial(pytorch, make=_bitsandbytes_adam)),
+            _stream(2),
+            _ADAM_KERNEL,
+        ],
+    ),
+    "whole-step": Suite(
+        "MiniLM, AdamW with global clipping and the average",
+        workloads.minilm,
+        [
+            _ours("tf_optim", "AdamW", **_WHOLE_STEP),
+            _ours("tf_optim, XLA", "AdamW", "xla", **_WHOLE_STEP),
+            _ours(
+                "tf_optim, bfloat16 state and average",
+                "AdamW",
+                state_dtype="bfloat16",
+                ema_dtype="bfloat16",
+                **_WHOLE_STEP,
+            ),
+            _keras3("AdamW", **_WHOLE_STEP),
+            _keras3("AdamW", "xla", **_WHOLE_STEP),
+            Contender(
+                "PyTorch fused",
+                partial(
+                    pytorch, make=lambda torch, p: torch.optim.AdamW(p, fused=True), extras=True
+                ),
+            ),
+        ],
+    ),
+    "small": Suite(
+        "600 small tensors, Adam",
+        workloads.small_tensors,
+        [
+            _ours("tf_optim", "Adam"),
+            _ours("tf_optim, eager", "Adam", "eager"),
+            _keras3("Adam"),
+            _OPTIMIZER_V2,
+            _TORCH_ADAM,
+        ],
+    ),
+    "sparse": Suite(
+        "1M x 64 table, 4,096 ids, Adam",
+        workloads.table,
+        [
+            _ours("tf_optim, lazy", "Adam", lazy=True),
+            Contender(
+                "PyTorch SparseAdam",
+                partial(pytorch, make=lambda torch, p: torch.optim.SparseAdam(p)),
+            ),
+            _keras3("Adam"),
+            _ours("tf_optim, not lazy", "Adam")._replace(against="Keras 3"),
+        ],
+    ),
+    "gated": Suite(
+        "4096 x 4096, Adam, blocks of 64",
+        workloads.square,
+        [
+            _ours("tf_optim, 90% closed", "Adam", closed=0.9, **_GATED),
+            _ours("tf_optim, all open", "Adam", **_GATED),
+        ],
+    ),
+    "adafactor": Suite(
+        "MiniLM, Adafactor",
+        workloads.minilm,
+        [_ours("tf_optim", "Adafactor"), _keras3("Adafactor")],
+    ),
+    "yellowfin": Suite(
+        "MiniLM, YellowFin",
+        workloads.minilm,
+        [_ours("tf_optim Adam", "Adam"), _ours("tf_optim YellowFin", "YellowFin")],
+    ),
+    "rules": Suite(
+        "MiniLM's bytes, each elementwise rule beside a streaming loop",
+        workloads.minilm,
+        [
+            *(_stream(slots)._replace(against=_stream(slots).name) for slots in range(4)),
+            _kernel("sgd", 0, 1e-3),
+            _kernel("momentum", 1, 0.9, -1e-3, 1, 0),
+            _kernel("adagrad", 1, 1e-3, 1e-7),
+            _kernel("rmsprop", 1, 1e-3, 0.1, 1e-7, 0),
+            _kernel("lion", 1, 1e-3, 0.1, 0.01),
+            _kernel("ftrl", 2, 1e3, 0.5, 0, 0, 0),
+            _ADAM_KERNEL,
+            _kernel("amsgrad", 3, 1e-3, 0.1, 1e-3, 1e-7, 0),
+        ],
+    ),
+}
