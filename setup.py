@@ -35,7 +35,13 @@ setup(
         "legacy": legacy,
         "test": ["pytest", "pytest-timeout", "pytest-xdist", "pybind11", "setuptools>=70.1"],
         # Pinned, because a new release formats and judges the same code differently.
-        "lint": ["clang-format==23.1.5", "mypy==2.5.0", "ruff==0.17.8", "types-PyYAML"],
+        "lint": [
+            "clang-format==23.1.5",
+            "import-linter==2.18",
+            "mypy==2.5.0",
+            "ruff==0.17.8",
+            "types-PyYAML",
+        ],
     },
     ext_modules=[Extension("tf_optim_kernels", sources=[])],
     cmdclass={"build_ext": BuildWithCMake},

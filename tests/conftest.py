@@ -17,8 +17,13 @@ FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
 
 
 @pytest.fixture(params=FRONT_ENDS)
-def front_end(request):
-    return getattr(tf_optim, request.param)
+def front(request):
+    return request.param
+
+
+@pytest.fixture
+def front_end(front):
+    return getattr(tf_optim, front)
 
 
 @pytest.fixture

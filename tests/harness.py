@@ -1,11 +1,14 @@
 """Drives an optimizer on plain variables, and compares it with the oracle or with another run."""
 
+import contextlib
 import dataclasses
 import os
 import pathlib
+import re
 import subprocess
 import sys
 import textwrap
+import warnings
 
 import numpy as np
 import pytest
@@ -73,6 +76,24 @@ def assert_close(actual, expected, tolerance=2e-5, slack=0.0, label=""):
     )
 
 
+def assert_same_update(actual, expected, start, tolerance=2e-5, slack=0.0, label=""):
+    """Within `tolerance` of the largest change since `start`, plus the rounding of float32 sums."""
+    actual, expected, start = map(as_float64, (actual, expected, start))
+    rounding = 2 * 2.0**-23 * np.maximum(np.abs(expected), np.abs(start))
+    assert_close(actual - start, expected - start, tolerance, slack + rounding, label)
+
+
+@contextlib.contextmanager
+def warnings_of(pattern):
+    """Gives a list that ends up with the texts of the matching UserWarnings."""
+    texts = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield texts
+    found = (str(each.message) for each in caught if each.category is UserWarning)
+    texts += [text for text in found if re.search(pattern, text)]
+
+
 def run_python(code, *args, **environment):
     """Runs `code` in a new process that can import this tree, and returns what it prints."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -133,6 +154,9 @@ class Run:
     def checkpoint(self):
         variables = [getattr(v, "_value", v) for v in self.variables]
         return tf.train.Checkpoint(optimizer=self.optimizer, variables=variables)
+
+    def tuner(self):
+        return {name: v.value() for name, v in self.optimizer._engine.state.tuner(0).items()}
 
     def arrays(self, index):
         """A variable's state as it is stored."""

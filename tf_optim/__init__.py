@@ -10,6 +10,8 @@ from tf_optim._base import front_ends as _front_ends
 from tf_optim._spec.grouping import Group, layerwise_decay
 
 if TYPE_CHECKING:
+    from tf_optim import keras3 as keras3
+    from tf_optim import legacy as legacy
     from tf_optim._loaders.config import load_config
     from tf_optim._loaders.from_keras import from_keras
     from tf_optim._loaders.hparams import from_hparams
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
         Lion,
         LossScaleOptimizer,
         MultistepAdam,
+        Optimizer,
         RMSprop,
         YellowFin,
         callbacks,
@@ -52,6 +55,7 @@ __all__ = [
     "Lion",
     "LossScaleOptimizer",
     "MultistepAdam",
+    "Optimizer",
     "QuantizeSpec",
     "Quantizer",
     "RMSprop",
@@ -78,7 +82,7 @@ _DEFINED_IN = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
     """Imports a front end when it is first asked for. Other names follow `tf.keras`."""
     if name in ("keras3", "legacy"):
         return importlib.import_module(f"tf_optim.{name}")
@@ -89,13 +93,17 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'tf_optim' has no attribute '{name}'")
 
 
+if not TYPE_CHECKING:  # a type checker would take it for a promise that any name exists
+    __getattr__ = _find
+
+
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__, "keras3", "legacy"})
 
 
 def _register_with(package: str, front_end: str) -> None:
     """`load_model` finds only registered classes, so register ours once their Keras is imported."""
-    wrapt.register_post_import_hook(lambda _: __getattr__(front_end), package)
+    wrapt.register_post_import_hook(lambda _: _find(front_end), package)
 
 
 # A worker or parameter server must know the ops before its server starts.

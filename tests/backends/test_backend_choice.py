@@ -8,6 +8,7 @@ import tensorflow as tf
 from tests.harness import needs_xla
 from tf_optim._backends import choice
 from tf_optim._backends.native import library, selfcheck
+from tf_optim._base import compat
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def test_each_gpu_is_checked_once_and_a_failure_falls_back(checks):
 
 
 def test_an_op_without_a_device_is_checked_on_the_first_gpu_as_it_will_run(checks, monkeypatch):
-    monkeypatch.setattr(choice, "in_xla", lambda: True)
-    assert choice.choose("auto", "", tf.float32) is choice.NATIVE
+    monkeypatch.setattr(compat, "in_xla", lambda: True)
+    assert choice.choose("auto", "", tf.float32).backend is choice.NATIVE
     assert checks == [("/GPU:0", True)]
 
 

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import training as models
+from tf_optim._state import saving
 
 M = float(np.finfo(np.float32).max)
 every_backend = pytest.mark.parametrize("backend", ["native", "portable"])
@@ -182,7 +183,6 @@ def test_bad_arguments(front_end, keras):
     for inner, message in [
         (keras.optimizers.Adam(), "from_keras"),
         (front_end.Adam(skip_nonfinite=False), "skip_nonfinite"),
-        (front_end.Adam(loss_scale_factor=2), "loss_scale_factor"),
     ]:
         with pytest.raises(ValueError, match=message):
             front_end.LossScaleOptimizer(inner)
@@ -240,14 +240,16 @@ def test_a_run_resumes_from_every_format(front_end, keras, tmp_path):
         np.testing.assert_equal(everything(other), everything(model), err_msg=str(kind))
 
 
-def test_state_that_does_not_fit_leaves_the_scale_alone(front_end, keras, tmp_path):
-    model, other = create(front_end, keras), create(front_end, keras, amsgrad=True)
+def test_state_that_is_refused_leaves_the_scale_alone(front_end, keras, tmp_path, monkeypatch):
+    model, other = create(front_end, keras), create(front_end, keras)
     train(model, "FFF")
     train(other, "F")
     path = str(tmp_path / ("a" if is_legacy(model.optimizer) else "a.weights.h5"))
-    model.save_weights(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "FORMAT_VERSION", 99)
+        model.save_weights(path)
     before = state_of(other.optimizer)
-    with pytest.raises(ValueError, match="does not fit"):
+    with pytest.raises(ValueError, match="format version 99"):
         other.load_weights(path)
     models.assert_same(state_of(other.optimizer), before)
 

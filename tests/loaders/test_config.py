@@ -37,7 +37,7 @@ def test_the_default_front_end_follows_tf_keras():
 
 
 def test_every_optimizer_takes_every_argument_of_its_class(front_end, load):
-    names = [n for n in front_end.__all__ if n[0].isupper() and n != "LossScaleOptimizer"]
+    names = [n for n in front_end.__all__ if n[0].isupper() and not n.endswith("Optimizer")]
     assert len(names) >= 13
     for name in names:
         cls = getattr(front_end, name)

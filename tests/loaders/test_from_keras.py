@@ -202,7 +202,7 @@ def test_state_that_waits_for_the_build_is_never_lost_silently(tmp_path):
     ours = tf_optim.from_keras(stock)
     with pytest.warns(UserWarning, match="left out"):
         tf.train.Checkpoint(ours).write(f"{tmp_path}/ours")
-    with pytest.warns(UserWarning, match="state for 3 variables"):
+    with pytest.warns(UserWarning, match="has no variable now"):
         ours.build(make_variables("tf_keras"))
 
 

@@ -81,6 +81,7 @@ class Parameter:
     constraint: object = None
     total: object = 0.0  # of the gradients since the last update
     listed: object = False  # the elements that those gradients reach
+    waits: bool = False  # whether there has been any
 
     @property
     def open(self):
@@ -134,9 +135,10 @@ class Oracle:
             for parameter, g, listed in taken:
                 parameter.total = parameter.total + g
                 parameter.listed = parameter.listed | listed
+                parameter.waits = True
             self._micro_steps += 1
             if self._micro_steps == (self.options.gradient_accumulation_steps or 1):
-                self._update([parameter for parameter, _, _ in taken])
+                self._update([parameter for parameter in self.parameters if parameter.waits])
 
     def _resolve(self, path):
         mapped = [{"match": key, "lr_scale": k} for key, k in self.options.lr_map.items()]
@@ -204,7 +206,7 @@ class Oracle:
             step = rules.Step(self.iterations + 1, rate, scale, mask)
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
-            parameter.total, parameter.listed = 0.0, False
+            parameter.total, parameter.listed, parameter.waits = 0.0, False, False
         self.iterations += 1
         self._micro_steps = 0
         if self.options.use_ema:

@@ -178,7 +178,7 @@ def test_config_and_checkpoint_resume_bit_for_bit(front_end, tmp_path):
 
     plain = front_end.Adam(0.1, use_ema=True)
     plain.build([other])
-    with pytest.raises(ValueError, match="weight_quantizer"):
+    with pytest.warns(UserWarning, match="dropped.*weight_quantizer"):
         tf.train.Checkpoint(o=plain).restore(path)
 
 
@@ -197,7 +197,7 @@ def test_xla_and_replicas_give_the_same_bits(front_end, mirrored_strategy):
     with mirrored_strategy.scope():
         optimizer, variable = create()
     assert_same_tensors(train(optimizer, variable, range(3), mirrored), expected)
-    for copies in (variable, *optimizer._engine.store.variables.values()):
+    for copies in (variable, *optimizer._engine.state.variables.values()):
         np.testing.assert_array_equal(*copies.values)
 
 

@@ -154,6 +154,6 @@ def test_yellowfin(case, expected, backend):
     for t in range(1, (max(expected) if backend == "native" else 10) + 1):
         run.step([gradient(t)])
         if t in expected:
-            tuned = run.optimizer._engine.replica().read_tuner()
+            tuned = run.tuner()
             found = [tuned["rate"], tuned["momentum"], run.variables[0].numpy()[0]]
             np.testing.assert_allclose(found[: len(expected[t]) - 4], expected[t][4:], 1e-3)

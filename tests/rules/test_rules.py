@@ -66,6 +66,6 @@ def test_yellowfin_is_not_spoilt_by_zero_missing_or_non_finite_gradients(preset,
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
 def test_yellowfin_stays_finite_under_a_constant_gradient(scale, backend):
     run = Run("YellowFin", draw(0, [(5,)]), backend=backend).train([draw(1, [(5,)], scale)] * 8)
-    tuned = run.optimizer._engine.replica().read_tuner()
+    tuned = run.tuner()
     assert all(np.isfinite(x.numpy()).all() for x in [*tuned.values(), *run.variables])
     assert tuned["rate"] > 0 and 0 <= tuned["momentum"] < 1

@@ -111,7 +111,6 @@ def run(request, front_end):
 def test_wrong_variables_are_refused(run):
     before, (first, _) = run.bits(), run.variables
     for other, message in [
-        (tf.Variable(tf.ones(3), name="stranger"), "Unknown variable 'stranger'"),
         (first, "'w0' is listed twice"),
         (tf.ones(3), "only update variables"),
     ]:

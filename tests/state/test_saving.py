@@ -1,6 +1,7 @@
 """Models and optimizers saved in the middle of a run."""
 
 import copy
+import re
 import warnings
 
 import numpy as np
@@ -9,7 +10,7 @@ import tensorflow as tf
 
 import tf_optim
 from tests import models, table
-from tests.harness import FRONT_ENDS, Run, bits, changed, draw, needs_keras3, state_of
+from tests.harness import FRONT_ENDS, Run, bits, changed, draw, needs_keras3, state_of, warnings_of
 from tf_optim import Group
 from tf_optim._base import front_ends
 
@@ -85,16 +86,6 @@ def test_a_checkpoint_of_the_model_alone_holds_its_optimizer(front_end, keras, t
 
 
 @pytest.mark.parametrize("front", FRONT_ENDS)
-def test_saving_restored_state_before_the_build_warns(front, tmp_path):
-    first, second = (Run("Adam", draw(0, [(3,)]), front) for _ in range(2))
-    path = first.train([draw(1, [(3,)])]).checkpoint().write(str(tmp_path / "first"))
-    second.checkpoint().read(path)
-    with pytest.warns(UserWarning, match="slots that were loaded are left out.*optimizer.build"):
-        second.checkpoint().write(str(tmp_path / "second"))
-    assert not changed(first.bits(), second.build().bits())
-
-
-@pytest.mark.parametrize("front", FRONT_ENDS)
 def test_a_changed_rate_is_restored(front, tmp_path):
     first, second = (Run("Adam", draw(0, [(3,)]), front) for _ in range(2))
     first.train([draw(1, [(3,)])]).optimizer.learning_rate = 0.25
@@ -131,10 +122,9 @@ def test_a_changed_pattern_overrules_the_saved_positions(front_end, edited):
 
 SHAPES = [(64, 64), (3,)]
 MISMATCHES = {
-    "format": (SHAPES, {"state_dtype": "bfloat16"}, "state format.*float32.*bfloat16"),
-    "slots": (SHAPES, {"amsgrad": True}, "vhat"),
-    "shape": ([(64, 64), (4,)], {}, r"'w1' the shape was \[3\], but is now \[4\]"),
-    "count": (SHAPES[:1], {}, "for 2 variables, but the optimizer has 1"),
+    "slots": (SHAPES, {"amsgrad": True}, "with other slots, these start afresh: 'w0', 'w1'", []),
+    "shape": ([(64, 64), (4,)], {}, "no saved state, and start afresh: 'w1'", [0]),
+    "count": (SHAPES[:1], {}, "has no variable now.*'w1'", [0]),
 }
 
 
@@ -157,21 +147,26 @@ WAYS = pytest.mark.parametrize(
 
 
 @WAYS
-@pytest.mark.parametrize(("shapes", "options", "message"), MISMATCHES.values(), ids=MISMATCHES)
-def test_mismatched_state_is_refused_whole(front, kind, shapes, options, message, tmp_path):
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize(
+    ("shapes", "options", "message", "kept"), MISMATCHES.values(), ids=MISMATCHES
+)
+def test_what_does_not_fit_starts_afresh(
+    front, kind, built, shapes, options, message, kept, tmp_path
+):
     save, load = saver(kind, tmp_path)
-    save(Run("Adam", draw(0, SHAPES), front).train([draw(1, SHAPES)] * 2).optimizer)
-    run = Run("Adam", draw(0, shapes), front, **options).train([draw(2, shapes)])
-    before = run.bits()
-    with pytest.raises(ValueError, match=message):
+    source = Run("Adam", draw(0, SHAPES), front).train([draw(1, SHAPES)] * 2)
+    save(source.optimizer)
+    run = Run("Adam", draw(0, shapes), front, **options).train([draw(2, shapes)] * built)
+    with warnings_of("") as caught:
         load(run.optimizer)
-    assert not changed(before, run.bits())
-
-    unbuilt = Run("Adam", draw(0, shapes), front, **options)
-    load(unbuilt.optimizer)
-    with pytest.raises(ValueError, match=message):
-        unbuilt.step(draw(2, shapes))
-    assert not changed(bits(unbuilt.variables), [w.tobytes() for w in draw(0, shapes)])
+        run.build()
+    assert len(caught) == 1 and re.search(message, caught[0])
+    for index in range(len(shapes)):
+        if index in kept:
+            assert bits(run.arrays(index).values()) == bits(source.arrays(index).values())
+        else:
+            assert not any(np.any(array) for array in run.arrays(index).values())
 
 
 @WAYS
@@ -208,7 +203,7 @@ def test_weights_saved_without_an_optimizer_load(tmp_path):
 def test_a_later_format_version_is_refused():
     run, store = Run("Adam", draw(0, SHAPES), "keras3").build(), {}
     run.optimizer.save_own_variables(store)
-    text = store["manifest"].tobytes().replace(b'"format":1', b'"format":99')
+    text = store["manifest"].tobytes().replace(b'"format":2', b'"format":99')
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         run.optimizer.load_own_variables(store | {"manifest": np.frombuffer(text, np.uint8)})
 

@@ -30,7 +30,7 @@ def start(kind, name, front, backend, state_dtype, mode="eager", **others):
 
 def test_the_table_has_every_optimizer(front_end):
     classes = {name for name in front_end.__all__ if isinstance(getattr(front_end, name), type)}
-    assert classes - {"LossScaleOptimizer"} == set(table.OPTIMIZERS)
+    assert classes - {"LossScaleOptimizer", "Optimizer"} == set(table.OPTIMIZERS)
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)

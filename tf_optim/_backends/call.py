@@ -1,15 +1,14 @@
 """What a backend is asked to do. cc/core/types.h has the native counterparts."""
 
-import dataclasses
-import functools
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
 from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Rule
 from tf_optim._spec.options import Options
-from tf_optim._state.layout import Layout
+from tf_optim._state.member import Member
 
 SKIP, ACCUMULATE, UPDATE = 0.0, 1.0, 2.0
 # The columns of the sums that a backend returns. The last three belong to the rule.
@@ -17,18 +16,20 @@ SQUARES, OVERFLOWS, CLIPPED_SQUARES, RULE_SUMS, SUM_COUNT = 0, 1, 2, 3, 6
 
 
 class Settings(NamedTuple):
-    """In the order of `SettingIndex`."""
+    """In the order of `SettingIndex`, and then those that a plan may add."""
 
-    action: Scalar
-    step: Scalar
-    gradient_scale: Scalar
-    saturate: Scalar
-    clip_value: Scalar
+    action: Scalar = UPDATE
+    step: Scalar = 1.0
+    gradient_scale: Scalar = 1.0
+    saturate: Scalar = 0.0
+    clip_value: Scalar = 0.0
     clip_scale: Scalar = 1.0
     rate: Scalar = 0.0
     weight_decay: Scalar = 0.0
     average_rate: Scalar = 0.0
     overwrite: Scalar = 0.0
+    micro_steps: Scalar = 1.0  # that the mean is over
+    streams: Scalar = 0.0  # of the random bits
 
 
 class SparseRows(NamedTuple):
@@ -39,50 +40,47 @@ class SparseRows(NamedTuple):
     order: tf.Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Member:
-    """A variable and its state, on one replica."""
-
-    layout: Layout
-    weight: tf.Variable
-    arrays: dict[str, tf.Variable]  # by the names in `layout.arrays`
-    gate: Any  # a variable or tensor, or None
-    source: Any  # the variable as the user knows it
-
-    @functools.cached_property
-    def device(self) -> str:
-        return self.weight.device
-
-    @property
-    def constraint(self) -> Any:
-        return self.source.constraint
+# A variable whose gradient is None is left alone. Under accumulation it has one of zeros, and takes
+# part if `Call.live` says so. Either way a backend leaves its average to the second stage.
+Gradient: TypeAlias = tf.Tensor | SparseRows | None
 
 
-class Item(NamedTuple):
-    """A member's part in one step."""
+class Batch(NamedTuple):
+    """Members of one bucket, as one replica sees them."""
 
-    member: Member
-    gradient: tf.Tensor | SparseRows
-    averaged: bool  # whether the backend advances the average, or leaves it to the second stage
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
+    members: Sequence[Member]
+    size: int  # of the bucket, and so of each vector in a call
     rule: Rule
     options: Options
-    variable_count: int
+    device: str
+
+
+class Call(NamedTuple):
     settings: Settings
-    coefficients: list[Scalar]
-    cache: dict[str, Any]  # the backend's own, for as long as the members and options stay the same
+    coefficients: Any = ()  # the rule's named tuple
+    live: Any = True  # or for each row, whether it has had a gradient since the latest update
+    staged: frozenset[int] = frozenset()  # rows whose average waits for the second stage
+
+
+class Runner(Protocol):
+    """A backend, prepared for one batch. Both methods return float64 [size, SUM_COUNT]."""
+
+    def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        """Changes nothing, and fails on any gradient on which `apply` would."""
+
+    def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        """Does what `call.settings.action` says. Only the SQUARES column is meaningful."""
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    cure: str | None = None
 
 
 class Backend(Protocol):
-    """Both methods take items of one device, and return float64 [variable_count, SUM_COUNT]."""
-
     name: str
 
-    def measure(self, items: list[Item], call: Call) -> tf.Tensor:
-        """Changes nothing."""
+    def obstacle(self, device: str, dtype: tf.DType) -> Obstacle | None:
+        """Why it cannot serve variables of this kind from where it is called, if it cannot."""
 
-    def apply(self, items: list[Item], call: Call) -> tf.Tensor:
-        """Does what `call.settings.action` says. Only the SQUARES column is meaningful."""
+    def prepare(self, batch: Batch) -> Runner: ...

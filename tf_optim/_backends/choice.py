@@ -1,70 +1,48 @@
-"""Chooses a backend for each variable."""
+"""Chooses a backend for a bucket."""
 
 import warnings
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._backends.call import Backend, Item
-from tf_optim._backends.native import library, selfcheck
-from tf_optim._backends.native.backend import NativeBackend
+from tf_optim._backends.call import Backend, Obstacle
+from tf_optim._backends.native import selfcheck
+from tf_optim._backends.native.backend import NativeBackend, device_type
 from tf_optim._backends.portable.backend import PortableBackend
+from tf_optim._base import compat
 
 NATIVE, PORTABLE = NativeBackend(), PortableBackend()
 _warned: set[str] = set()
 
 
-def in_xla() -> bool:
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str | None = None  # why it is not the native one
+
+    @property
+    def name(self) -> str:
+        return self.backend.name
 
 
-def _obstacle(device_type: str, dtype: tf.DType) -> tuple[str, str | None] | None:
-    """Why the native backend cannot serve, and the cure if there is one."""
-    native = library.load()
-    if native.problem:
-        return native.problem, library.CURE
-    if dtype == tf.float64:
-        return "the kernels do not take float64 weights", None
-    if device_type not in ("CPU", "GPU"):
-        return f"there are no kernels for a {device_type}", None
-    if in_xla() and not native.has_xla:
-        return f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}", None
-    if device_type == "GPU" and not native.has_cuda:
-        return "the op library was built without CUDA", f"Install nvcc. {library.CURE}"
-    return None
-
-
-def choose(wanted: str, device: str, dtype: tf.DType) -> Backend:
+def choose(wanted: str, device: str, dtype: tf.DType) -> Choice:
     if wanted == "portable":
-        return PORTABLE
-    spec = tf.DeviceSpec.from_string(device)
-    # TensorFlow puts an op that names no device on a GPU if there is one.
-    device_type = spec.device_type or ("GPU" if tf.config.list_logical_devices("GPU") else "CPU")
-    obstacle = _obstacle(device_type, dtype)
-    if obstacle is None and device_type == "GPU" and wanted == "auto":
-        failure = selfcheck.failure_on_local_gpu(spec.device_index or 0, in_xla())
+        return Choice(PORTABLE, 'backend="portable" was asked for')
+    if compat.in_export():
+        return Choice(PORTABLE, "a SavedModel holds stock ops only")
+    obstacle = NATIVE.obstacle(device, dtype)
+    if obstacle is None and wanted == "auto" and device_type(device) == "GPU":
+        index = tf.DeviceSpec.from_string(device).device_index or 0
+        failure = selfcheck.failure_on_local_gpu(index, compat.in_xla())
         if failure:
-            obstacle = f"the GPU kernels failed their check ({failure})", "Run `tf-optim doctor`."
+            reason = f"the GPU kernels failed their check ({failure})"
+            obstacle = Obstacle(reason, "Run `tf-optim doctor`.")
     if obstacle is None:
-        return NATIVE
-    cause, cure = obstacle
+        return Choice(NATIVE)
+    reason, cure = obstacle
     if wanted == "native":
-        raise RuntimeError(f'backend="native" is not available, because {cause}. {cure or ""}')
-    if cure and cause not in _warned:
-        _warned.add(cause)
-        message = f"tf_optim is using its slower portable backend, because {cause}. {cure}"
+        raise RuntimeError(f'backend="native" is not available, because {reason}. {cure or ""}')
+    if cure and reason not in _warned:
+        _warned.add(reason)
+        message = f"tf_optim is using its slower portable backend, because {reason}. {cure}"
         warnings.warn(message, stacklevel=2)
-    return PORTABLE
-
-
-def partition(wanted: str, items: list[Item]) -> dict[tuple[str, Backend], list[Item]]:
-    """One batch for each device and backend."""
-    chosen: dict[tuple[str, bool], list[Item]] = {}
-    batches: dict[tuple[str, Backend], list[Item]] = {}
-    for item in items:
-        member = item.member
-        kind = member.device, member.layout.dtype is tf.float64
-        if kind not in chosen:
-            backend = choose(wanted, member.device, member.layout.dtype)
-            chosen[kind] = batches.setdefault((member.device, backend), [])
-        chosen[kind].append(item)
-    return batches
+    return Choice(PORTABLE, reason)

@@ -1,10 +1,11 @@
 """Checks of arguments, whose errors name the argument and the value."""
 
+import dataclasses
 import difflib
 import math
 import numbers
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,19 @@ def number(
         wanted = "".join(f" and {s} {b:g}" for s, b in bounds.items() if math.isfinite(b))
         raise ValueError(f"`{name}` must be finite{wanted}. Received: {name}={value!r}")
     return float(value)
+
+
+def limit(name: str, value: Any) -> float:
+    """A bound on gradients, where 0 and infinity are none. The kernels hold it in float32."""
+    if is_number(value) and value == math.inf:
+        return math.inf
+    bound = number(name, value, at_least=0)
+    if 0 < bound < np.finfo(np.float32).tiny:
+        raise ValueError(
+            f"`{name}` is too small for float32, where it would be 0, which is off. "
+            f"Received: {name}={value!r}"
+        )
+    return bound
 
 
 def is_live(value: object) -> bool:
@@ -84,8 +98,11 @@ def regex(name: str, value: Any) -> str:
         raise ValueError(f"`{name}` needs a regular expression. Received: {value!r}")
     try:
         re.compile(value)
-    except re.error as error:
-        raise ValueError(f"`{name}` has a broken regular expression '{value}': {error}") from None
+    except (re.error, RecursionError, OverflowError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise ValueError(
+            f"`{name}` has a broken regular expression '{value:.200}': {cause}"
+        ) from None
     return value
 
 
@@ -102,3 +119,18 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean `{nearest[0]}`?" if nearest else ""
+
+
+class Record:
+    """A base for frozen dataclasses that check and normalise their own fields."""
+
+    def _check(self, name: str, check: Callable[..., Any], **bounds: Any) -> None:
+        object.__setattr__(self, name, check(name, getattr(self, name), **bounds))
+
+    def _check_if_given(self, name: str, check: Callable[..., Any], **bounds: Any) -> None:
+        if getattr(self, name) is not None:
+            self._check(name, check, **bounds)
+
+
+def field_names(record: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(record)]

@@ -1,5 +1,6 @@
 """Per-step scalars: Python numbers where they are fixed, and float64 tensors where not."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,3 +51,33 @@ def both(first: Any, second: Any) -> Any:
 def is_zero(value: Any) -> bool:
     """Whether `value` is known to be 0 before any step runs."""
     return checks.is_number(value) and value == 0
+
+
+def when(condition: Any, work: Callable[[], None]) -> None:
+    """`if`, for a bool or a boolean tensor."""
+    if isinstance(condition, tf.Tensor):
+        tf.cond(condition, work, lambda: None)
+    elif condition:
+        work()
+
+
+def as_float32(number: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.float32(number))
+
+
+def maximum(first: Scalar, second: Scalar) -> Scalar:
+    if isinstance(first, tf.Tensor) or isinstance(second, tf.Tensor):
+        return tf.maximum(tensor(first), tensor(second))
+    return np.maximum(first, second)
+
+
+def minimum(first: Scalar, second: Scalar) -> Scalar:
+    if isinstance(first, tf.Tensor) or isinstance(second, tf.Tensor):
+        return tf.minimum(tensor(first), tensor(second))
+    return np.minimum(first, second)
+
+
+def total(values: Scalar) -> Scalar:
+    """The sum over the variables, which are the first axis."""
+    return tf.reduce_sum(values, 0) if isinstance(values, tf.Tensor) else np.sum(values, 0)

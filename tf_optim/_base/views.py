@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_optim._base import compat
+
 
 def is_keras3_variable(value: object) -> bool:
     return hasattr(type(value), "path") and hasattr(type(value), "value")
@@ -19,18 +21,12 @@ def unwrap(variable: Any) -> tf.Variable:
 
 
 def path_of(variable: Any) -> str:
-    return getattr(variable, "path", None) or variable.name.removesuffix(":0")
+    return variable.path if is_keras3_variable(variable) else variable.name.removesuffix(":0")
 
 
 def key_of(variable: Any) -> str:
     """The same for a variable, its wrappers and its copy on each replica."""
-    variable = unwrap(variable)
-    holder = variable
-    if not hasattr(holder, "_distributed_container") and not is_mirrored(variable):
-        holder = variable.handle
-    if hasattr(holder, "_distributed_container"):
-        variable = holder._distributed_container()
-    return variable._unique_id
+    return compat.unique_key(unwrap(variable))
 
 
 def is_mirrored(variable: tf.Variable) -> bool:
@@ -41,7 +37,29 @@ def local(variable: tf.Variable) -> tf.Variable:
     """This replica's own copy, which it may write without involving the others."""
     if is_mirrored(variable):
         # A TPU runs one program for all replicas, in which the variable itself is the copy.
-        return variable if "TPU" in variable.values[0].device else variable._get()
+        return variable if "TPU" in variable.values[0].device else compat.running_copy(variable)
     if hasattr(type(variable), "get"):  # the one copy that central storage shares
         return variable.get()
     return variable
+
+
+def as_pairs(values: tf.Tensor) -> tf.Tensor:
+    """Complex values as reals, with one more axis for the two parts."""
+    return tf.stack([tf.math.real(values), tf.math.imag(values)], -1)
+
+
+def from_pairs(pairs: tf.Tensor) -> tf.Tensor:
+    return tf.complex(pairs[..., 0], pairs[..., 1])
+
+
+class RealPairs:
+    """A complex variable that is read and assigned as pairs of reals."""
+
+    def __init__(self, variable: tf.Variable) -> None:
+        self.variable, self.dtype = variable, variable.dtype.real_dtype
+
+    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
+        return as_pairs(tf.convert_to_tensor(self.variable))
+
+    def assign(self, pairs: tf.Tensor, read_value: bool = False) -> None:
+        self.variable.assign(from_pairs(pairs), read_value=read_value)

@@ -1,62 +1,76 @@
-"""Builds an optimizer class's signature, docstring and attributes from its rule and `Options`."""
+"""A public optimizer's full signature, docstring and attributes."""
 
 import dataclasses
+import functools
 import inspect
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tf_optim._base import checks
 from tf_optim._rules.base import Rule
-from tf_optim._spec import options as _options
+from tf_optim._spec import options
 from tf_optim._spec.options import Options
 
 _POSITIONAL, _KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-
-
-def field_names(record: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(record)]
-
-
-def signature_of(
-    rule: type[Rule], defaults: Mapping[str, Any], leading: Sequence[str], trailing: Sequence[str]
-) -> inspect.Signature:
-    """Positional, as in Keras, are the rate, `leading`, the rule's own and `trailing`."""
-    fields = (*dataclasses.fields(rule), *dataclasses.fields(Options))
-    values: dict[str, Any] = {field.name: field.default for field in fields}
-    values |= {"name": None, **defaults}
-    own = [field.name for field in dataclasses.fields(rule) if not field.kw_only]
-    positional = ["learning_rate", *leading, *own, *trailing]
-    kinds: dict[str, Any] = dict.fromkeys(positional, _POSITIONAL)
-    kinds |= {name: _KEYWORD for name in values if name not in kinds}
-    return inspect.Signature(
-        [inspect.Parameter(name, kind, default=values[name]) for name, kind in kinds.items()]
-    )
-
-
-def bind(
-    owner: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The arguments that were given, by name."""
-    for name in sorted(kwargs.keys() - signature.parameters.keys()):
-        hint = checks.suggestion("learning_rate" if name == "lr" else name, signature.parameters)
-        raise UnknownArgumentError(f"{owner} has no argument `{name}`.{hint}")
-    return dict(signature.bind(*args, **kwargs).arguments)
 
 
 class UnknownArgumentError(TypeError, ValueError):
     """Keras 3 raises ValueError for this, and OptimizerV2 and Python TypeError."""
 
 
+def shared_defaults(extra: Collection[str]) -> dict[str, Any]:
+    """Of the arguments that a constructor takes as `more` and `options`."""
+    defaults = {field.name: field.default for field in dataclasses.fields(Options)}
+    return defaults | dict.fromkeys(("name", "gradient_transformers", *extra))
+
+
+def spelt_out(init: Any, trailing: Sequence[str], shared: Mapping[str, Any]) -> Any:
+    """A constructor whose signature lists what `init` takes as `more` and `options`."""
+    init = inspect.unwrap(init)
+    own = inspect.signature(init).parameters.values()
+    named = {p.name: p for p in own if p.kind in (_POSITIONAL, _KEYWORD)}
+    for name, default in shared.items():
+        kind = _POSITIONAL if name in trailing else _KEYWORD
+        named.setdefault(name, inspect.Parameter(name, kind, default=default))
+    order = [p.name for p in own if p.kind is _POSITIONAL] + list(trailing) + list(named)
+
+    @functools.wraps(init)
+    def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+
+    __init__.__signature__ = inspect.Signature([named[name] for name in dict.fromkeys(order)])  # type: ignore[attr-defined]
+    return __init__
+
+
+def gather(
+    owner: str, given: Mapping[str, Any], trailing: Sequence[str], shared: Collection[str]
+) -> dict[str, Any]:
+    """The shared arguments among a constructor's locals, by name."""
+    values = dict(given["options"]) | {name: given[name] for name in shared if name in given}
+    positions, more = [name for name in trailing if name not in given], given.get("more", ())
+    if len(more) > len(positions):
+        raise TypeError(f"{owner} got {len(more) - len(positions)} positional arguments too many.")
+    for name, value in zip(positions, more, strict=False):
+        if name in values:
+            raise TypeError(f"{owner} got two values for `{name}`.")
+        values[name] = value
+    for name in sorted(values.keys() - {*shared, "resolved"}):
+        known = {*shared, *given} - {"self", "more", "options"}
+        hint = checks.suggestion("learning_rate" if name == "lr" else name, known)
+        raise UnknownArgumentError(f"{owner} has no argument `{name}`.{hint}")
+    return values
+
+
 def docstring(summary: str, rule: type[Rule]) -> str:
     rate = "    learning_rate: A number, a schedule, or a function without arguments.\n"
     rule_text = inspect.cleandoc(rule.__doc__ or "").replace("Args:\n", "Args:\n" + rate)
-    shared = textwrap.indent(textwrap.dedent(_options.DOC).strip(), "    ")
+    shared = textwrap.indent(textwrap.dedent(options.DOC).strip(), "    ")
     return f"{inspect.cleandoc(summary)}\n\n{rule_text}\n{shared}\n"
 
 
 class Setting:
-    """An attribute that reads and changes a field of the engine's rule or options.
+    """An attribute that reads and changes a field of the optimizer's rule or options.
 
     The stock base class sets and reads its own defaults before there is an engine. They are lost.
     """
@@ -67,8 +81,15 @@ class Setting:
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         if optimizer is None:
             return self
-        return optimizer._get_setting(self._name) if "_engine" in vars(optimizer) else None
+        held = vars(optimizer)
+        if self._name in held:  # see `Optimizer._is_own_attribute`
+            return held[self._name]
+        return optimizer._get_setting(self._name) if "_engine" in held else None
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        if "_engine" in vars(optimizer):
+        if "_engine" not in vars(optimizer):
+            return
+        if optimizer._is_own_attribute(self._name):
+            vars(optimizer)[self._name] = value
+        else:
             optimizer._set_setting(self._name, value)

@@ -9,14 +9,15 @@ import tensorflow as tf
 from tf_optim._base import checks, scalars
 from tf_optim._keras import loss_scale
 from tf_optim._keras.optimizer import Optimizer
-from tf_optim._step import averaging, report, state
+from tf_optim._state import state
+from tf_optim._step import averaging, report
 
 Logs = dict[str, Any] | None
 
 
 def _build(optimizer: Optimizer, model: Any) -> None:
     if not optimizer._engine.built:
-        optimizer.build(model.trainable_variables)  # type: ignore[attr-defined]
+        optimizer.build(model.trainable_variables)
 
 
 class OptimizerLogger:
@@ -69,7 +70,7 @@ class OptimizerLogger:
 def _own_rate(optimizer: Any) -> float:
     rate = optimizer._rate_source()
     if scalars.is_schedule(rate):
-        iterations = tf.convert_to_tensor(optimizer._engine.scalars[state.ITERATIONS])
+        iterations = tf.convert_to_tensor(optimizer._engine.state.shared[state.ITERATIONS])
         rate = optimizer._call_schedule(rate, iterations)
     return float(scalars.read(rate))
 
@@ -126,7 +127,7 @@ class SwapEMAWeights:
     def on_train_end(self, logs: Logs = None) -> None:
         if not self._fit_finalizes and self._swap is None:
             engine = loss_scale.unwrapped(self.model.optimizer)._engine
-            averaging.overwrite(engine, engine.members)
+            averaging.overwrite(engine, engine.state.members)
         self._swap, self._between_epochs = None, False
 
     def on_test_begin(self, logs: Logs = None) -> None:

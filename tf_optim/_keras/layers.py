@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, views
+from tf_optim._base import checks, compat, views
 from tf_optim._quantization import fake
 from tf_optim._quantization.quantizer import BACKWARD, FORWARD, site_of
 from tf_optim._quantization.site import with_gradient
@@ -204,7 +204,7 @@ def fake_quantize(wrapper: type[FakeQuantize], model: Any, quant_delay: int) -> 
         if wrapper._suits(layer):
             wrapped.append(layer.name)
             return wrapper(layer, quant_delay, name=layer.name)
-        if not isinstance(layer, wrapper) and any(map(wrapper._suits, layer._flatten_layers())):
+        if not isinstance(layer, wrapper) and any(map(wrapper._suits, compat.sublayers(layer))):
             missed.append(layer.name)
         return layer
 

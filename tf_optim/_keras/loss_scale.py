@@ -1,9 +1,18 @@
 """What both front ends' loss-scaling wrappers have in common."""
 
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import tensorflow as tf
+
+from tf_optim._base import checks, compat, replicas, views
+from tf_optim._base.scalars import Scalar
 from tf_optim._keras import arguments
 from tf_optim._keras.optimizer import Optimizer
+from tf_optim._step import gradients, loss_scale
+from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy
 
 DOC = """Scales the loss so that float16 gradients neither underflow nor overflow.
 
@@ -22,17 +31,10 @@ Args:
 """
 
 _FORWARDED = (
-    "active_backend",
-    "averaged_weights",
-    "exclude_from_weight_decay",
-    "finalize_variable_values",
-    "gate",
-    "grad_norm",
-    "read_state",
-    "set_lr_scale",
-    "skipped_steps",
-    "summary",
+    *("active_backend", "averaged_weights", "exclude_from_weight_decay", "gate", "grad_norm"),
+    *("finalize_variable_values", "read_state", "set_lr_scale", "skipped_steps", "summary"),
 )
+_POLICY = checks.field_names(Policy)
 
 
 def check_inner(inner: Any, front_end: type[Optimizer]) -> None:
@@ -42,33 +44,101 @@ def check_inner(inner: Any, front_end: type[Optimizer]) -> None:
             f"`inner_optimizer` must be an optimizer from {package}. "
             f"Received: {inner!r}. `tf_optim.from_keras` converts a stock one."
         )
-    if inner._engine.options.loss_scale_factor is not None:
-        raise ValueError("The wrapper's scale replaces `loss_scale_factor`. Give only one.")
-    if inner._engine.options.skip_nonfinite is False:
-        raise ValueError(
-            "A loss scaler must skip steps that overflow: drop `skip_nonfinite=False`."
-        )
 
 
-class Forwarding:
-    """Makes the wrapper offer what the optimizer inside does."""
+def enclose(inner: Optimizer) -> None:
+    """From now on `inner` refuses settings that a loss scaler cannot work with."""
+    inner._in_own_wrapper = True
+    try:
+        inner._check_options(inner._recipe.options)
+    except ValueError:
+        inner._in_own_wrapper = False
+        raise
 
-    inner_optimizer: Optimizer
+
+class Wrapper:
+    """Makes the wrapper offer what the optimizer inside does, and its policy as attributes."""
+
+    inner_optimizer: Any
+    _policy: Policy
+    _dynamic_scale: Any
 
     def _is_inner_setting(self, name: str) -> bool:
-        inner = vars(self).get("inner_optimizer") or vars(self).get("_optimizer")
-        return isinstance(getattr(type(inner), name, None), arguments.Setting)
+        held = vars(self)
+        inner = held.get("inner_optimizer") or held.get(compat.V2WrapperFields.INNER)
+        is_setting = isinstance(getattr(type(inner), name, None), arguments.Setting)
+        return is_setting or (
+            name in ("gradient_transformers", "gradient_aggregator") and inner is not None
+        )
 
     def __getattribute__(self, name: str) -> Any:
         if name in _FORWARDED or (name[0] != "_" and self._is_inner_setting(name)):
             return getattr(self.inner_optimizer, name)
+        if name in _POLICY and "_policy" in vars(self) and self._dynamic_scale is not None:
+            return getattr(self._policy, name)
         return super().__getattribute__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_inner_setting(name):
             setattr(self.inner_optimizer, name, value)
+        elif name in _POLICY and "_policy" in vars(self):
+            self._set_policy(name, value)
         else:
             super().__setattr__(name, value)
+
+    def _set_policy(self, name: str, value: Any) -> None:
+        if self._dynamic_scale is None:
+            raise ValueError(f"With `dynamic=False` the scale is fixed, so `{name}` cannot be set.")
+        policy, inner = dataclasses.replace(self._policy, **{name: value}), self._inners()[0]
+        if name == "initial_scale":
+            if inner._current(inner.iterations) or inner._current(inner.skipped_steps):
+                raise ValueError("`initial_scale` is only where the scale starts, and it has.")
+            inner._engine.state.execute(
+                replicas.assign(self._dynamic_scale.scale, policy.initial_scale)
+            )
+        else:
+            inner._warn_if_traced(name)
+        self.__dict__["_policy"] = policy
+
+    def _inners(self) -> list[Optimizer]:
+        return [self.inner_optimizer]
+
+    def reset_state(self, match: Any = None) -> None:
+        """Resets the optimizer inside, and without `match` the scale too."""
+        for inner in self._inners():
+            inner.reset_state(match)
+        if match is None and self._dynamic_scale is not None:
+            pairs = zip(self._dynamic_scale[1:], (self._policy.initial_scale, 0, 0), strict=True)
+            ops = [op for variable, value in pairs for op in replicas.assign(variable, value)]
+            self._inners()[0]._engine.state.execute(ops)
+
+    def _step_inside(
+        self,
+        grads: Sequence[Any],
+        variables: Sequence[Any],
+        divisor: Scalar,
+        apply: Callable[[Sequence[Any]], Any],
+        summed: bool = False,
+    ) -> tuple[Any, Any]:
+        """Returns what `apply` does, and whether the gradients were finite if that was tested."""
+        inners, dynamic = self._inners(), self._dynamic_scale
+        scaling = LossScaling(divisor, dynamic)
+        if inners != [self.inner_optimizer] or inners[0]._sees_gradients:
+            # Code that is not ours comes first. It must see true gradients, and may hide overflow.
+            scaling = loss_scale.judged(LossScaling(1.0, None), grads, summed)
+            grads = gradients.unscaled(grads, variables, divisor)
+        with contextlib.ExitStack() as stack:
+            for inner in inners:
+                stack.enter_context(inner._within_wrapper(scaling))
+            result = apply(grads)
+        if dynamic and scaling.dynamic is None and not replicas.is_bystander(dynamic.scale):
+            writes = [variable.assign(value) for variable, value in dynamic.after(scaling.finite)]
+            result = tf.group(result, writes) if isinstance(result, tf.Operation) else result
+        return result, scaling.finite
+
+
+def dynamic_scale(policy: Policy, variables: Sequence[Any]) -> DynamicScale:
+    return DynamicScale(policy, *map(views.unwrap, variables))
 
 
 def unwrapped(optimizer: Any) -> Optimizer:
@@ -84,5 +154,5 @@ def current_scale(optimizer: Any) -> float | None:
     if hasattr(type(optimizer), "loss_scale"):  # tf_keras's wrappers
         return float(optimizer.loss_scale)
     if isinstance(optimizer, Optimizer):
-        return optimizer._engine.options.loss_scale_factor
+        return optimizer.loss_scale_factor
     return float(optimizer.scale_loss(1.0))

@@ -2,104 +2,201 @@
 
 import contextlib
 import dataclasses
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends import choice
-from tf_optim._base import checks, scalars
-from tf_optim._keras import arguments
-from tf_optim._rules.base import Rule
+from tf_optim._backends import choice, hooks
+from tf_optim._base import checks, compat, replicas, scalars, views
+from tf_optim._keras import arguments, config, extension_points
+from tf_optim._keras.subclass_state import SubclassState
+from tf_optim._rules.base import Constructor, Rule
+from tf_optim._rules.custom import CustomRule
+from tf_optim._rules.recipe import Recipe
 from tf_optim._spec import grouping
-from tf_optim._spec.formats import QuantizeSpec
 from tf_optim._spec.options import Options
-from tf_optim._step import averaging, manifest, replicas, report, selection, state, store
+from tf_optim._spec.selection import Exclusions
+from tf_optim._state import checkpoints, notices, state
+from tf_optim._step import averaging, gradients, loss_scale, report, terms
 from tf_optim._step.engine import Engine
+from tf_optim._step.loss_scale import LossScaling
 
-_NODE_PREFIX = "tf_optim_"
+
+class _Wrapping(threading.local):
+    scaling: LossScaling | None = None  # while a loss-scaling wrapper calls the optimizer
+    missing: list[Any] | None = None  # the variables without a gradient, while a subclass runs
 
 
-class Optimizer:
-    """A preset supplies the rule and defaults, and a front end the stock base and engine.Host."""
+class Optimizer(Constructor, grouping.Lender, compat.Branch):
+    """A constructor supplies the rule, and a front end the stock base and `engine.Host`."""
 
-    _rule: ClassVar[type[Rule]]
-    _defaults: ClassVar[dict[str, Any]] = {}
-    _leading: ClassVar[tuple[str, ...]] = ()  # positional before the rule's own arguments
-    _trailing: ClassVar[tuple[str, ...]]  # and after them; this depends on the front end
-    _front_end_defaults: ClassVar[dict[str, Any]] = {}  # of arguments that only its stock base has
-    _signature: ClassVar[inspect.Signature]
-    _engine: Engine
+    _rule: ClassVar[type[Rule]] = CustomRule
+    _front_end: ClassVar[str]
+    _keras: ClassVar[Any]
+    _points: ClassVar[extension_points.Points]
+    _trailing: ClassVar[tuple[str, ...]]  # what the stock class takes by position, at the end
+    _only_here: ClassVar[tuple[str, ...]] = ()  # arguments that the other front end lacks
+    _stock_settings: ClassVar[tuple[str, ...]]  # those of ours that the stock base has too
+    _overrides: ClassVar[list[str]] = []
+    _in_own_wrapper = False
+    gradient_transformers: list[Any]
+
+    # Entry points carry `do_not_convert`. AutoGraph takes seconds, and finds nothing to convert.
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if not (hasattr(cls, "_rule") and hasattr(cls, "_trailing")):
+        cls._overrides = [n for n in extension_points.overridden(cls, cls._points) if n[:2] != "__"]
+        if not cls.__module__.startswith("tf_optim."):
             return
-        defaults = cls._defaults | cls._front_end_defaults
-        cls._signature = arguments.signature_of(cls._rule, defaults, cls._leading, cls._trailing)
-        if cls.__module__.startswith("tf_optim."):
-            cls.__init__ = _initializer(cls)  # type: ignore[method-assign]
+        shared = arguments.shared_defaults(cls._only_here) | cls._defaults
+        cls.__init__ = arguments.spelt_out(cls.__init__, cls._trailing, shared)  # type: ignore[method-assign]
+        if cls._rule is not CustomRule:
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
-            for name in arguments.field_names(cls._rule) + arguments.field_names(Options):
-                if name != "exclude_from_weight_decay":  # also a method
-                    setattr(cls, name, arguments.Setting(name))
+        for name in checks.field_names(cls._rule) + checks.field_names(Options):
+            if name != "exclude_from_weight_decay":  # also a method
+                setattr(cls, name, arguments.Setting(name))
 
-    def _initialize(self, given: dict[str, Any]) -> None:
-        values = self._translate(self._defaults | given, given)
-        learning_rate = grouping.check_rate("learning_rate", values.pop("learning_rate"))
-        if isinstance(learning_rate, tf.Tensor):
-            learning_rate = grouping.check_rate("learning_rate", float(learning_rate))
-        rule, options = (
-            record(
-                **{
-                    name: values.pop(name)
-                    for name in arguments.field_names(record)
-                    if name in values
-                }
-            )
-            for record in (self._rule, Options)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # each setting is an attribute
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def _construct(self, given: dict[str, Any]) -> None:
+        cls = type(self)
+        extension_points.check(cls, self._points, has_rule=self._rule is not CustomRule)
+        given = self._with_old_spellings(dict(given))
+        shared = arguments.shared_defaults(self._only_here)
+        values = self._defaults | arguments.gather(cls.__name__, given, self._trailing, shared)
+        # A config may be passed to the constructor as it is.
+        values = config.revived(cls, {**values, **given} if "resolved" in values else values, None)
+        given |= {name: values[name] for name in given.keys() & values.keys()}
+        rate = given.get("learning_rate")
+        if "learning_rate" in given:
+            rate = grouping.check_rate("learning_rate", rate)
+            if isinstance(rate, tf.Tensor) and tf.executing_eagerly():
+                rate = grouping.check_rate("learning_rate", float(rate))
+        rule = self._rule(**{name: given[name] for name in checks.field_names(self._rule)})
+        options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
+        transformers = check_transformers(values.get("gradient_transformers"))
+        self._check_options(options)
+        engine = Engine(self, Recipe(self, rule, options, rate))
+        terms.warn_of_micro_steps(options, rate)
+        self._start_stock_base(rate, values)
+        self.__dict__.update(gradient_transformers=transformers)
+        self._attach(engine)
+        if values.get("resolved"):
+            config.take_up(self, values["resolved"])
+
+    def _attach(self, engine: Engine) -> None:
+        self.__dict__.update(
+            _engine=engine,
+            _recipe=engine.recipe,
+            _subclass_state=SubclassState(engine),
+            _node=checkpoints.Node(engine),
+            _wrapping=_Wrapping(),
         )
-        engine = Engine(self, rule, options, learning_rate)  # type: ignore[arg-type]
-        self._initialize_front_end(engine, learning_rate, **values)
 
-    def _rename(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Lets a front end take the older spellings that its stock classes take."""
-        return kwargs
+    # What a front end adds
 
-    def _translate(self, values: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Lets a preset turn arguments of its own into those of the rule and `Options`."""
-        return values
+    def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
+        return given
 
-    def _initialize_front_end(self, engine: Engine, learning_rate: Any, **others: Any) -> None:
+    def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _make_hooks(self) -> hooks.Hooks:
+        raise NotImplementedError
+
+    def _collect_state(self) -> None:
+        """Takes in the variables that a subclass has added."""
         raise NotImplementedError
 
     def _serialize_rate(self, rate: Any) -> Any:
-        """A schedule as JSON."""
         raise NotImplementedError
 
     @classmethod
     def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
         raise NotImplementedError
 
+    def _state_in_config(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """Enough to recognise the variables."""
+        keys = "path", "shape", "fingerprint", "memberships"
+        return {"variables": [{key: entry[key] for key in keys} for entry in manifest["variables"]]}
+
+    def _current(self, value: Any) -> float:
+        """The value of a variable, a tensor or a function."""
+        with tf.init_scope():
+            return float(scalars.read(value))
+
     def _variable_scope(self) -> contextlib.AbstractContextManager[Any]:
         return replicas.scope_of(self)
 
+    def _rate_variable(self) -> tf.Variable | None:
+        rate = self._rate_source()
+        return views.unwrap(rate) if views.is_variable(rate) else None
+
+    @classmethod
+    def _registered_name(cls, value: Any) -> str:
+        named = value if hasattr(value, "__name__") else type(value)
+        return cls._keras.utils.get_registered_name(named)
+
+    @classmethod
+    def _registered_object(cls, name: str, custom_objects: Any) -> Any:
+        return cls._keras.utils.get_registered_object(name, custom_objects)
+
     # Settings
 
-    def _holder(self, name: str) -> Any:
-        return self._engine.rule if hasattr(self._engine.rule, name) else self._engine.options
+    def _has_own(self, name: str) -> bool:
+        """Whether functions were given for this argument."""
+        return name == "gradient_transformers" and bool(self.gradient_transformers)
+
+    def _is_own_attribute(self, name: str) -> bool:
+        """A Python rule that was written for Keras may have a `decay` or a `seed` of its own."""
+        if self._rule is not CustomRule or name in self._stock_settings:
+            return False
+        return name in vars(self) or ("__init__", self) in list(compat.callers(5))
+
+    def _check_options(self, options: Options) -> None:
+        if self._in_own_wrapper and options.loss_scale_factor is not None:
+            raise ValueError("The wrapper's scale replaces `loss_scale_factor`. Give only one.")
+        if self._in_own_wrapper and options.skip_nonfinite is False:
+            raise ValueError(
+                "A loss scaler must skip steps that overflow: drop `skip_nonfinite=False`."
+            )
 
     def _get_setting(self, name: str) -> Any:
-        return getattr(self._holder(name), name)
+        return self._recipe.get(name)
 
     def _set_setting(self, name: str, value: Any) -> None:
-        engine, holder = self._engine, self._holder(name)
-        changed = dataclasses.replace(holder, **{name: value})
-        engine.reconfigure(
-            *((changed, engine.options) if holder is engine.rule else (engine.rule, changed))
-        )
+        recipe = self._recipe
+        before = recipe.get(name)
+        if value is before or (
+            checks.is_number(before) and checks.is_number(value) and value == before
+        ):
+            return
+        if name in checks.field_names(Options):
+            self._check_options(dataclasses.replace(recipe.options, **{name: value}))
+        recipe.set(name, value)
+        self._warn_if_traced(name)
+
+    def _warn_if_traced(self, name: str) -> None:
+        if tf.executing_eagerly() and any(user.is_traced for user in self._recipe.users):
+            warnings.warn(
+                f"A step that is already traced keeps the old `{name}`. Call `compile` again, or "
+                "make a new `tf.function`.",
+                stacklevel=5,
+            )
+
+    def _checked_rate(self, rate: Any) -> Any:
+        is_known = isinstance(rate, tf.Tensor) and tf.executing_eagerly() and not rate.shape.rank
+        rate = grouping.check_rate("learning_rate", float(rate) if is_known else rate)
+        if callable(rate):
+            self._recipe.rule.check(rate, self._recipe.options)
+        return rate
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
@@ -113,60 +210,171 @@ class Optimizer:
         """
         if self._engine.built:
             raise ValueError("`exclude_from_weight_decay()` must be called before `build`.")
-        self._engine.exclusions = selection.Exclusions(
-            grouping.Match(list(var_list or [])), checks.regexes("var_names", var_names)
-        )
-        self._engine.selection = None
+        match, names = grouping.Match(list(var_list or [])), checks.regexes("var_names", var_names)
+        exclusions = Exclusions(match, names, decays=self._recipe.exclusions.decays)
+        self._recipe.replace("exclusions", exclusions)
+        self._engine.remembered = None
 
-    def set_lr_scale(self, match: Any, value: float) -> None:
-        """Replaces the rate multiplier of the matching variables.
+    @tf.autograph.experimental.do_not_convert
+    def set_lr_scale(self, match: Any, value: float | None) -> None:
+        """Replaces the rate multiplier of the matching variables, and of those that arrive later.
 
         It takes effect on the next step with no retrace, and checkpoints hold it.
 
         Args:
             match: As for `Group`.
-            value: At 0 the weights keep their bits.
+            value: At 0 the weights keep their bits. None goes back to what the groups give.
         """
-        value = scalars.read(checks.hyperparameter("value", value, at_least=0))
+        if value is not None:
+            value = scalars.read(checks.hyperparameter("value", value, at_least=0))
+            if tf.executing_eagerly():
+                value = checks.number("value", float(value), at_least=0)
         self._engine.set_lr_scale(grouping.Match(match), value)
+
+    # Steps
+
+    @property
+    def _hooked(self) -> list[str]:
+        """The overrides that put this optimizer on the hooks backend."""
+        names = [name for name in self._overrides if name in self._points.hooks]
+        return names or ["its update"] * (self._rule is CustomRule)
+
+    @property
+    def _sees_gradients(self) -> bool:
+        """Whether a user's code comes between a wrapper and the step."""
+        overrides = self._points.before_step.intersection(self._overrides)
+        return bool(overrides) or self._has_own("gradient_aggregator")
+
+    @contextlib.contextmanager
+    def _within_wrapper(self, scaling: LossScaling) -> Iterator[None]:
+        self._wrapping.scaling = scaling
+        try:
+            yield
+        finally:
+            self._wrapping.scaling = None
+
+    def _transformed(
+        self, grads: Sequence[Any], variables: Sequence[Any], divisor: float
+    ) -> tuple[Sequence[Any], Sequence[Any], LossScaling | None, float]:
+        """Passes summed gradients through `gradient_transformers`, which get them unscaled."""
+        scaling = self._wrapping.scaling
+        if not self.gradient_transformers:
+            return grads, variables, scaling, divisor
+        if scaling is not None:
+            scaling = loss_scale.judged(scaling, grads, summed=True)
+            divisor, scaling = divisor * scaling.divisor, scaling._replace(divisor=1.0)
+        grads = gradients.unscaled(grads, variables, divisor)
+        pairs = [pair for pair in zip(grads, variables, strict=True) if pair[0] is not None]
+        missing = [pair for pair in zip(grads, variables, strict=True) if pair[0] is None]
+        for transform in check_transformers(self.gradient_transformers):
+            pairs = _check_pairs(transform, transform([p for p in pairs if p[0] is not None]))
+        grads, variables = zip(*pairs, *missing, strict=True) if pairs or missing else ((), ())
+        self._meet(variables)
+        return grads, variables, scaling, 1.0
+
+    def _meet(self, variables: Sequence[Any]) -> None:
+        """Builds whatever these variables need."""
+        raise NotImplementedError
+
+    def _run_step(
+        self, grads: Sequence[Any], variables: Sequence[Any], scaling: Any, divisor: float
+    ) -> None:
+        self._engine.step(
+            grads, variables, scaling, divisor, self._make_hooks() if self._hooked else None
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def _apply_rule(self, gradient: Any, variable: Any, rate: Any, decays: bool) -> Any:
+        """What `super()` does in a hook. Outside a step, somebody else's wrapper is calling."""
+        engine = self._engine
+        if self._rule is CustomRule:
+            return self._recipe.rule.step(None, None, None, {})
+        if engine.running.has(variable):
+            return engine.running.apply_rule(gradient, variable, rate)
+        self._meet([variable])
+        options = self._recipe.options
+        for name in options.off_default():
+            if (
+                name in _NEED_THE_WHOLE_STEP
+                and getattr(options, name)
+                and name not in self._left_to_callers
+            ):
+                raise ValueError(
+                    f"`{name}` needs the whole step, but something calls this optimizer's update "
+                    "for one variable at a time. Set it on that wrapper, or do without."
+                )
+        if any(recipe.rule.sums_pass == "measure" for recipe in engine.rulebook.recipes):
+            raise ValueError(
+                "YellowFin needs the whole step, and cannot update one variable alone."
+            )
+        return engine.apply_rule_alone(gradient, variable, rate, decays)
 
     # State
 
     @property
     def active_backend(self) -> str:
-        """What the latest step used, or the first one will: "native" or "portable"."""
-        engine = self._engine
-        return engine.backend_in_use or choice.choose(engine.options.backend, "", tf.float32).name
+        """What the latest step used, or the first one will: "native", "portable" or "hooks"."""
+        if self._hooked:
+            return hooks.NAME
+        wanted = self._recipe.options.backend
+        chosen = self._engine.choices.values() or [choice.choose(wanted, "", tf.float32)]
+        return min(each.name for each in chosen)
 
     @property
     def grad_norm(self) -> tf.Variable:
         """The global norm of the latest update's gradient, unscaled and before clipping."""
-        return self._engine.scalars[state.GRAD_NORM]
+        return self._engine.state.shared[state.GRAD_NORM]
 
     @property
     def skipped_steps(self) -> tf.Variable:
         """How many calls were skipped, for a non-finite gradient or a `norm_scale` of 0."""
-        return self._engine.scalars[state.SKIPPED_STEPS]
+        return self._engine.state.shared[state.SKIPPED_STEPS]
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> str:
-        """Prints and returns a table of each variable's groups, rate, decay and state."""
-        text = report.summary(self._engine)
+        """Prints and returns a table of each variable's groups, rate, decay, state and backend."""
+        self._collect_state()
+        text = report.summary(self._engine, self._hooked)
         print_fn(text)
         return text
 
+    def _member(self, variable: Any) -> Any:
+        """A variable's state, which may have been loaded and be waiting for it."""
+        engine = self._engine
+        if (
+            engine.archive.held
+            and engine.unknown([variable])
+            and engine.archive.record_of(variable)
+        ):
+            with engine.archive.quietly():
+                self._meet([variable])
+        return engine.member(variable)
+
+    @tf.autograph.experimental.do_not_convert
     def read_state(self, variable: Any) -> dict[str, tf.Tensor]:
         """A variable's slots and its "average", by name and decoded to float32 (or float64)."""
-        return report.decoded_state(self._engine.member(variable))
+        return self._engine.read(variable)
 
+    @tf.autograph.experimental.do_not_convert
     def gate(self, variable: Any) -> tf.Variable:
         """A variable's gate. Assign 0 to an entry to close that block, and 1 to open it."""
-        member = self._engine.member(variable)
+        member = self._member(variable)
         if member.gate is None:
             raise ValueError(
                 f"Variable '{member.layout.path}' has no gate. Give it one with "
                 "`Group(..., gate_block=...)`, or a `gate` attribute and `gated=True`."
             )
         return member.gate
+
+    @tf.autograph.experimental.do_not_convert
+    def reset_state(self, match: Any = None) -> None:
+        """Goes back to the state before the first step. Settings, rates, scales and gates stay.
+
+        Args:
+            match: As for `Group`. Only these variables start afresh, each with its own bias
+                correction and average, and the counters go on.
+        """
+        self._collect_state()
+        self._engine.reset(None if match is None else grouping.Match(match))
 
     def averaged_weights(self) -> contextlib.AbstractContextManager[None]:
         """A context in which the variables hold their averages, for evaluation and export.
@@ -175,118 +383,92 @@ class Optimizer:
         """
         return averaging.swapped(self._engine)
 
+    @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Overwrites the variables with their averages, if there are any."""
-        engine = self._engine
-        if engine.options.use_ema and engine.built:
-            averaging.overwrite(
-                engine, [engine.members[k] for k in engine.positions(list(var_list))]
-            )
+        engine, variables = self._engine, list(var_list)
+        if not self._recipe.options.use_ema:
+            return
+        if engine.archive.held and not engine.built:
+            self._meet(variables)
+        if engine.built:
+            averaging.overwrite(engine, list(filter(None, map(engine.state.find, variables))))
 
     def scale_loss(self, loss: Any) -> Any:
         """Multiplies by `loss_scale_factor`, by which the step divides the gradients again."""
-        factor = self._engine.options.loss_scale_factor
+        factor = self._recipe.options.loss_scale_factor
         return loss if factor is None else loss * factor
 
     # Saving
 
-    def _assign_all(self, variables: list[tf.Variable], weights: Iterable[Any]) -> None:
-        values = [np.asarray(value) for value in weights]
-        # HDF5 has no bfloat16, so Keras 2 reads it back as two opaque bytes.
-        values = [v.view(tf.bfloat16.as_numpy_dtype) if v.dtype == "V2" else v for v in values]
-        if len(values) != len(variables):
-            raise ValueError(
-                f"The optimizer has {len(variables)} variables, but got {len(values)} values. "
-                "It must be built, and for the same variables and settings. Nothing was loaded."
-            )
-        for variable, value in zip(variables, values, strict=True):
-            store.check_array(variable.name, value, variable)
-            if variable is self._engine.scalars[state.VERSION]:
-                manifest.check_version(int(value))
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
-
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        # All the state hangs below a name that holds the algorithm's, so that a checkpoint of
-        # another optimizer restores none of it.
-        engine = self._engine
-        engine.create_scalars()
-        return {_NODE_PREFIX + engine.rule.family: engine.store}
-
-    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
-        if cached_dependencies is None:  # only a restore passes the children
-            return super()._lookup_dependency(name)  # type: ignore[misc]
-        found = cached_dependencies.get(name)
-        if found is None and (name.startswith(_NODE_PREFIX) or name in ("iter", "_iterations")):
-            store.warn_afresh("it was saved by another optimizer")
-        return found
-
-    def _plain(self, value: Any) -> Any:
-        """A setting as JSON."""
-        if isinstance(value, grouping.Group):
-            value = grouping.as_dict(value)
-        if isinstance(value, QuantizeSpec):
-            value = dataclasses.asdict(value)
-        if isinstance(value, Mapping):
-            return {key: self._plain(part) for key, part in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._plain(part) for part in value]
-        if scalars.is_schedule(value):
-            return self._serialize_rate(value)
-        if not checks.is_live(value):
-            return value
-        with tf.init_scope():
-            return float(scalars.read(value))
-
-    def _settings_config(self) -> dict[str, Any]:
-        engine = self._engine
-        names = arguments.field_names(engine.rule) + arguments.field_names(engine.options)
-        config = {name: self._plain(getattr(self._holder(name), name)) for name in names}
-        exclusions = engine.exclusions
-        resolved = {
-            "excluded_paths": exclusions.variables.as_patterns(),
-            "excluded_names": exclusions.names,
-            "positions": dataclasses.asdict(engine.selection) if engine.selection else None,
-            "patterns": selection.patterns_of(engine.options),
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        self._collect_state()
+        engine, node = self._engine, self._node
+        own = {id(variable) for variable in engine.state.variables.values()}
+        # A list that holds part of the state would be restored by position.
+        children = {
+            name: child
+            for name, child in compat.tracked(self).items()
+            if name not in self._untracked and _holds_none_of(child, own)
         }
-        return config | {"resolved": resolved}
+        if exporting:  # a traced step captures these too
+            children |= {f"setting_{k}": v for k, v in enumerate(engine.setting_variables())}
+        name = checkpoints.PREFIX + self._recipe.rule.family
+        return children | {name: node.for_export if exporting else node}
+
+    def restored_child(self, name: str, children: Mapping[str, Any]) -> Any:
+        if name.startswith(checkpoints.PREFIX):
+            return self._node.receiver()
+        if name in compat.V2Fields.COUNTERS_IN_CHECKPOINTS and name not in children:
+            saved = compat.names_being_restored()
+            if "inner_optimizer" not in saved:
+                notices.skipping("it was saved by another optimizer")
+        return children.get(name)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """Creates an optimizer from the result of `get_config`, its own or the stock class's."""
-
-        def revive(settings: Any) -> Any:
-            if not isinstance(settings, Mapping):
-                return settings
-            return {
-                key: cls._deserialize_rate(value, custom_objects)
-                if key in ("learning_rate", "lr_factor") and isinstance(value, Mapping)
-                else value
-                for key, value in settings.items()
-            }
-
-        values = revive(config)
-        resolved = values.pop("resolved", None)
-        if values.get("groups"):
-            values["groups"] = [revive(group) for group in values["groups"]]
-        optimizer = cls(**values)
-        if resolved:
-            engine = optimizer._engine
-            paths = grouping.Match(list(resolved["excluded_paths"]))
-            engine.exclusions = selection.Exclusions(paths, list(resolved["excluded_names"]))
-            patterns = selection.patterns_of(engine.options)
-            if resolved["positions"] and resolved.get("patterns", patterns) == patterns:
-                engine.selection = selection.Selection(**resolved["positions"])
-        return optimizer
+        return _from_config(cls, config, custom_objects)
 
 
-def _initializer(cls: type[Optimizer]) -> Callable[..., None]:
-    """An `__init__` that shows the class's own signature to `help` and to editors."""
+# What acts between the gradients and the rule, or after it.
+_NEED_THE_WHOLE_STEP = (
+    *("clipnorm", "clipvalue", "global_clipnorm", "use_ema", "gradient_accumulation_steps"),
+    *("loss_scale_factor", "zero_infs", "zero_nans", "saturate", "grad_scale", "norm_scale"),
+    *("skip_nonfinite", "param_qspec", "mean_qspec", "var_qspec"),
+)
 
-    def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self._initialize(arguments.bind(cls.__name__, cls._signature, args, self._rename(kwargs)))
 
-    this = inspect.Parameter("self", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    parameters = [this, *cls._signature.parameters.values()]
-    __init__.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return __init__
+def _holds_none_of(child: Any, variables: set[int]) -> bool:
+    if isinstance(child, Mapping | list | tuple):
+        parts = child.values() if isinstance(child, Mapping) else child
+        return all(_holds_none_of(part, variables) for part in parts)
+    return id(views.unwrap(child)) not in variables
+
+
+def _from_config(cls: Any, given: Mapping[str, Any], custom_objects: Any) -> Any:
+    values = config.revived(cls, given, custom_objects)
+    found = values.pop("resolved", None)  # which a subclass's constructor may not take
+    optimizer = cls(**values)
+    if found:
+        config.take_up(optimizer, found, custom_objects)
+    return optimizer
+
+
+def check_transformers(value: Any) -> list[Any]:
+    if value is not None and not (isinstance(value, list | tuple) and all(map(callable, value))):
+        raise ValueError(
+            f"`gradient_transformers` must be a list of functions. Received: {value!r}"
+        )
+    return list(value or ())
+
+
+def _check_pairs(transform: Any, result: Any) -> list[Any]:
+    pairs = list(result) if isinstance(result, Iterable) else [result]
+    if not all(
+        isinstance(p, list | tuple) and len(p) == 2 and views.is_variable(p[1]) for p in pairs
+    ):
+        raise ValueError(
+            f"The gradient transformer {transform!r} must return (gradient, variable) pairs."
+        )
+    return pairs

@@ -4,40 +4,18 @@ import dataclasses
 import inspect
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, front_ends, views
-from tf_optim._rules.base import Tensors
-from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, ROW_MOMENT
-from tf_optim._step import replicas, state
+from tf_optim._base import checks, compat, front_ends, replicas, views
+from tf_optim._base.compat import STOCK_ARRAYS, StockState
+from tf_optim._spec.selection import Exclusions
+from tf_optim._state import snapshot, state
+from tf_optim._state.layout import GRADIENT_SUM
+from tf_optim._state.matching import Identity
+from tf_optim._state.snapshot import Record, Snapshot
 from tf_optim._step.loss_scale import Policy
 
-# For each class, our arrays: the list that holds them in Keras, and their slot in an OptimizerV2.
-_Sources = dict[str, tuple[str, str | None]]
-_ADAM: _Sources = {
-    "m": ("_momentums", "m"),
-    "v": ("_velocities", "v"),
-    "vhat": ("_velocity_hats", "vhat"),
-}
-_ACCUMULATOR: _Sources = {"accumulator": ("_accumulators", "accumulator")}
-_ARRAYS: dict[str, _Sources] = {
-    "Adam": _ADAM,
-    "AdamW": _ADAM,
-    "SGD": {"momentum": ("momentums", "momentum")},
-    "Adafactor": {"v": ("_v", None), ROW_MOMENT: ("_r", None), COLUMN_MOMENT: ("_c", None)},
-    "Adagrad": _ACCUMULATOR,
-    "Ftrl": _ACCUMULATOR | {"linear": ("_linears", "linear")},
-    "Lion": {"m": ("_momentums", None)},
-    "RMSprop": {
-        "v": ("_velocities", "rms"),
-        "mean": ("_average_gradients", "mg"),
-        "momentum": ("_momentums", "momentum"),
-    },
-}
-_SHARED_ARRAYS: _Sources = {
-    AVERAGE: ("_model_variables_moving_average", None),
-    GRADIENT_SUM: ("_accumulated_gradients", None),
-}
 _SHARED_ARGUMENTS = (
     *("name", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "decay"),
     *("use_ema", "ema_momentum", "ema_overwrite_frequency"),
@@ -75,9 +53,14 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
     policy = {name: overrides.pop(name) for name in scaling if name in overrides}
     with replicas.scope_of(stock):
         cls = getattr(front_end, type(stock).__name__)
-        ours = cls(**_arguments(stock, cls) | overrides)
-        _copy_exclusions(stock, ours)
-        _copy_state(stock, ours)
+        sources = STOCK_ARRAYS[cls.__name__] | compat.STOCK_SHARED_ARRAYS
+        held = compat.read_stock(stock, _kind(stock), [name for name, _ in sources.values()])
+        ours = cls(**_arguments(stock, held, cls) | overrides)
+        names = checks.regexes("var_names", held.undecayed_names)
+        ours._recipe.replace(
+            "exclusions", Exclusions(names=names, keys=frozenset(held.undecayed_keys))
+        )
+        _copy_state(held, _arrays_by_variable(stock, held, sources), ours)
         return _wrap(wrapper, front_end.LossScaleOptimizer, ours, policy) if wrapper else ours
 
 
@@ -87,27 +70,26 @@ def _front_end_of(stock: Any) -> Any:
     if package == "tf_optim":
         raise ValueError(f"This {cls.__name__} is a tf_optim optimizer already.")
     in_keras = package in ("keras", "tf_keras") and module.startswith("src.optimizers")
-    if not in_keras or cls.__name__ not in _ARRAYS:
+    if not in_keras or cls.__name__ not in STOCK_ARRAYS:
         raise ValueError(
-            f"`from_keras` takes an instance of Keras's own {', '.join(_ARRAYS)}, and no subclass, "
-            f"whose update may differ. Received: {stock!r}"
+            f"`from_keras` takes an instance of Keras's own {', '.join(STOCK_ARRAYS)}, and no "
+            f"subclass, whose update may differ. Received: {stock!r}"
         )
     return front_ends.named("legacy" if package == front_ends.legacy_package() else "keras3")
 
 
-def _is_optimizer_v2(stock: Any) -> bool:
-    return hasattr(stock, "_hyper")
+def _kind(stock: Any) -> str:
+    if hasattr(stock, "get_slot"):
+        return "v2"
+    return "keras3" if hasattr(stock, "stateless_apply") else "keras2"
 
 
-def _arguments(stock: Any, cls: Any) -> dict[str, Any]:
+def _arguments(stock: Any, held: StockState, cls: Any) -> dict[str, Any]:
     """Reads attributes, since `get_config` fails on a schedule that cannot be serialized."""
-    if _is_optimizer_v2(stock):
-        stock._create_hypers()  # runs a checkpoint's deferred restore
-    held = vars(stock) | getattr(stock, "_hyper", {})
-    arguments = {}
+    arguments, known = {}, inspect.signature(cls).parameters
     for name in (*inspect.signature(type(stock).__init__).parameters, *_SHARED_ARGUMENTS):
-        value = held.get(name, held.get("_" + name))
-        if value is not None and name in cls._signature.parameters:
+        value = held.attributes.get(name)
+        if value is not None and name in known:
             arguments[name] = float(value.numpy()) if views.is_variable(value) else value
     aggregator = arguments.get("gradient_aggregator")
     if getattr(aggregator, "__name__", None) == "all_reduce_sum_gradients":  # the default
@@ -115,69 +97,56 @@ def _arguments(stock: Any, cls: Any) -> dict[str, Any]:
     return arguments
 
 
-def _copy_exclusions(stock: Any, ours: Any) -> None:
-    pattern = getattr(stock, "_exclude_from_weight_decay_pattern", None)
-    names = getattr(stock, "_exclude_from_weight_decay_names", None)
-    ours._engine.exclusions.names = checks.regexes("var_names", pattern or names)
-    ours._engine.exclusions.keys = set(getattr(stock, "_exclude_from_weight_decay", ()))
-
-
-def _arrays_by_variable(stock: Any) -> dict[str, Tensors]:
+def _arrays_by_variable(stock: Any, held: StockState, sources: Any) -> dict[str, dict[str, Any]]:
     """These tensors share the variables' memory until the stock optimizer writes to them."""
-    sources = _ARRAYS[type(stock).__name__] | _SHARED_ARRAYS
-    if _is_optimizer_v2(stock):
-        found = {
-            key: {name: slots.get(slot) for name, (_, slot) in sources.items()}
-            for key, slots in stock._slots.items()
-        }
-    else:
-        lists = {name: getattr(stock, attribute, None) for name, (attribute, _) in sources.items()}
-        if type(stock).__name__ == "Lion":  # tf_keras drops the underscore
-            lists["m"] = lists["m"] or getattr(stock, "momentums", None)
-        indices = getattr(stock, "_trainable_variables_indices", getattr(stock, "_index_dict", {}))
-        found = {
-            key: {name: arrays[index] for name, arrays in lists.items() if arrays}
-            for key, index in indices.items()
-        }
+    column = _kind(stock) == "v2"
+    found = {
+        key: {name: own.get(names[column]) for name, names in sources.items()}
+        for key, own in held.arrays.items()
+    }
     return {
         key: {name: tf.convert_to_tensor(v) for name, v in arrays.items() if v is not None}
         for key, arrays in found.items()
     }
 
 
-def _copy_state(stock: Any, ours: Any) -> None:
-    engine = ours._engine
-    calls = int((stock.iterations if _is_optimizer_v2(stock) else stock._iterations).numpy())
-    steps = getattr(stock, "gradient_accumulation_steps", None) or 1
-    updates, micro_step = divmod(calls, steps)
-    if calls:
-        arrays = _arrays_by_variable(stock)
-        _check_state_fits(stock, ours, arrays, steps if micro_step else None)
-        engine.store.inherited = arrays
-        replicas.assign(engine.scalars[state.ITERATIONS], updates)
-        replicas.assign(engine.scalars[state.MICRO_STEP], micro_step)
-    ours.build(getattr(stock, "_trainable_variables", ()))
+def _copy_state(held: StockState, arrays: dict[str, dict[str, Any]], ours: Any) -> None:
+    steps = held.attributes.get("gradient_accumulation_steps") or 1
+    updates, micro_step = divmod(held.calls, steps)
+    if held.calls:
+        _check_state_fits(held, ours, bool(arrays), steps if micro_step else None)
+        records = [
+            Record(
+                Identity(None, None, key=key),
+                None,
+                own,
+                snapshot.entries_from_the_start(own.get(GRADIENT_SUM)),
+            )
+            for key, own in arrays.items()
+        ]
+        shared = {state.ITERATIONS: np.int64(updates), state.MICRO_STEP: np.int64(micro_step)}
+        rules = [{"family": ours._recipe.rule.family, "first_rate": None}]
+        ours._engine.load(Snapshot(rules, shared, records, from_stock=True))
+    ours.build(held.variables)
 
 
 def _check_state_fits(
-    stock: Any, ours: Any, arrays: dict[str, Tensors], unfinished_steps: int | None
+    held: StockState, ours: Any, has_arrays: bool, unfinished_steps: int | None
 ) -> None:
-    keeps_nothing = (
-        _is_optimizer_v2(stock) and type(stock).__name__ == "SGD" and not stock._momentum
-    )
-    if not arrays and not keeps_nothing:
+    is_plain_sgd = ours._recipe.rule.family == "sgd" and not float(held.attributes["momentum"])
+    if not has_arrays and not is_plain_sgd:
         raise ValueError(
             "The stock optimizer was restored but is not built, so its slots are still in the "
             "checkpoint. Build it, or let it take a step, before `from_keras`."
         )
-    if unfinished_steps not in (None, ours._engine.options.micro_steps):
+    if unfinished_steps not in (None, ours._recipe.options.micro_steps):
         raise ValueError(
             "`gradient_accumulation_steps` cannot change while a gradient is partly accumulated. "
             "Convert the optimizer right after an update."
         )
-    for field in dataclasses.fields(ours._engine.rule):
-        if field.name in _FIXED_BY_STATE and getattr(ours, field.name) != field.default:
-            raise ValueError(f"The stock optimizer's state does not fit another `{field.name}`.")
+    for name, parameter in inspect.signature(type(ours)).parameters.items():
+        if name in _FIXED_BY_STATE and getattr(ours, name) != parameter.default:
+            raise ValueError(f"The stock optimizer's state does not fit another `{name}`.")
 
 
 def _wrap(stock: Any, cls: Any, inner: Any, policy: dict[str, Any]) -> Any:

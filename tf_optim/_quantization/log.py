@@ -4,9 +4,8 @@ import os
 import warnings
 
 import tensorflow as tf
-from tensorflow.python.saved_model import save_context
 
-from tf_optim._backends import choice
+from tf_optim._base import compat
 from tf_optim._quantization.grid import Grid
 from tf_optim._quantization.statistics import Statistics, exponent
 from tf_optim._state.quantizer import State
@@ -20,7 +19,7 @@ _started: set[str] = set()
 
 def open_log(logfile: str) -> str | None:
     """The path to which the running replica appends, if any. Its first use empties the file."""
-    if not logfile or save_context.in_save_context() or not _is_first_replica_of_chief():
+    if not logfile or compat.in_export() or not _is_first_replica_of_chief():
         return None
     obstacle = _obstacle()
     if obstacle:
@@ -45,7 +44,7 @@ def append(path: str, seen: Statistics, grid: Grid, now: State, name: tf.Tensor)
 
 
 def _obstacle() -> str | None:
-    if choice.in_xla():
+    if compat.in_xla():
         return "a function compiled by XLA cannot write files; set `jit_compile=False` for a log"
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):
         return "only the chief writes the log, and with parameter servers the chief runs no steps"

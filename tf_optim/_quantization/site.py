@@ -5,7 +5,6 @@ import zlib
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.saved_model import save_context
 
 from tf_optim._backends import choice
 from tf_optim._backends.native import library
@@ -36,7 +35,7 @@ class Site:
         check_container("qspec", self.spec, x.dtype, "the tensor")
         if self.variable is None:
             return self._round_at(x, State(tf.constant(0, tf.int64), None))
-        now = state.unpack(state.read(self.variable))
+        now = state.unpack(state.started(state.read(self.variable), self.spec))
         now = now._replace(calls=now.calls + 1)
         if self.spec.frequency:
             now = adaptation.measure_if_due(x, self.spec, now, self.name, self.pooled)
@@ -60,8 +59,7 @@ class Site:
                 raise ValueError("`qspec` has 8 exponent bits, which float16 cannot hold.")
             emax = tf.minimum(emax, _FLOAT16_EMAX)
         x = x if dtype == tf.bfloat16 else tf.cast(x, tf.float32)
-        wanted = "portable" if save_context.in_save_context() else self.backend
-        if choice.choose(wanted, x.device, x.dtype) is choice.PORTABLE:
+        if choice.choose(self.backend, x.device, x.dtype).name == "portable":
             return tf.cast(portable.quantize(x, spec, emax, now.calls, self.key), dtype)
         y = library.load().ops.tf_optim_quantize(
             x, emax, now.calls, spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key

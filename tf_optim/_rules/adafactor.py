@@ -2,17 +2,30 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
+from tf_optim._spec.arguments import Arguments, Live, Rate
+
+_BETA_2_DECAY = -0.8
 
 
-@dataclasses.dataclass
-class Adafactor(Rule):
+class Coefficients(NamedTuple):
+    one_minus_decay: Scalar
+    epsilon_1: Scalar
+    rho: Scalar
+    scale_by_parameter: Scalar
+    epsilon_2: Scalar
+    inverse_clip_threshold: Scalar
+    one_minus_beta_1: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class AdafactorRule(Rule):
     """Adam's scaling from a second moment that is kept as two means.
 
     With q = g**2 + epsilon_1, the decay d at update t, and the factored axes i and j:
@@ -45,37 +58,34 @@ class Adafactor(Rule):
     family = "adafactor"
     sums_pass = "statistics"
 
-    beta_2_decay: float = -0.8
-    epsilon_1: float = 1e-30
-    epsilon_2: float = 1e-3
-    clip_threshold: float | None = 1.0
-    relative_step: bool = True
-    _: dataclasses.KW_ONLY
-    beta_1: Any = 0.0
-    beta_2: Any = None
-    multiply_by_parameter_scale: bool = True
-    factored: bool = True
-    factored_axes: str = "last"
-    min_dim_size_to_factor: int = 1
+    beta_2_decay: float
+    epsilon_1: float
+    epsilon_2: float
+    clip_threshold: float | None
+    relative_step: bool
+    beta_1: Any
+    beta_2: Any
+    multiply_by_parameter_scale: bool
+    factored: bool
+    factored_axes: str
+    min_dim_size_to_factor: int
 
     def __post_init__(self) -> None:
-        self.beta_2_decay = checks.number("beta_2_decay", self.beta_2_decay, at_most=0)
+        self._check("beta_2_decay", checks.number, at_most=0)
         # Anything smaller is 0 in float32 once it is averaged, and a zero gradient gives 0 / 0.
-        self.epsilon_1 = checks.number("epsilon_1", self.epsilon_1, at_least=1e-37)
-        self.epsilon_2 = checks.number("epsilon_2", self.epsilon_2, at_least=0)
+        self._check("epsilon_1", checks.number, at_least=1e-37)
+        self._check("epsilon_2", checks.number, at_least=0)
         if self.clip_threshold is not None:
-            self.clip_threshold = checks.number("clip_threshold", self.clip_threshold, above=0)
-        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
+            self._check("clip_threshold", checks.number, above=0)
+        self._check("beta_1", checks.hyperparameter, at_least=0, below=1)
         if self.beta_2 is not None:
-            self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
-            if self.beta_2_decay != Adafactor.beta_2_decay:
+            self._check("beta_2", checks.hyperparameter, at_least=0, below=1)
+            if self.beta_2_decay != _BETA_2_DECAY:
                 raise ValueError("`beta_2` and `beta_2_decay` are two decay schedules. Give one.")
         for name in ("relative_step", "multiply_by_parameter_scale", "factored"):
-            setattr(self, name, checks.flag(name, getattr(self, name)))
+            self._check(name, checks.flag)
         checks.choice("factored_axes", self.factored_axes, ("last", "largest"))
-        self.min_dim_size_to_factor = checks.integer(
-            "min_dim_size_to_factor", self.min_dim_size_to_factor, at_least=0
-        )
+        self._check("min_dim_size_to_factor", checks.integer, at_least=0)
 
     def _axes(self, shape: tuple[int, ...]) -> tuple[int, int] | None:
         if not self.factored or len(shape) < 2 or 0 in shape:
@@ -91,10 +101,12 @@ class Adafactor(Rule):
         name = "adafactor" if axes else "adafactor_full"
         slots = () if axes else (Slot("v", signed=False),)
         if scalars.is_zero(self.beta_1):
-            return Kernel(name, slots, axes)
-        return Kernel(name + "_momentum", (*slots, Slot("m", signed=True)), axes)
+            return Kernel(name, slots, Coefficients._fields, axes)
+        return Kernel(
+            name + "_momentum", (*slots, Slot("m", signed=True)), Coefficients._fields, axes
+        )
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
+    def coefficients(self, now: Update) -> Coefficients:
         if self.beta_2 is None:
             one_minus_decay = now.t**self.beta_2_decay
         else:
@@ -104,7 +116,7 @@ class Adafactor(Rule):
         if self.relative_step:
             limit = now.t**-0.5
             rate = scalars.select(now.base_rate < limit, now.base_rate, limit) * now.scale
-        return [
+        return Coefficients(
             one_minus_decay,
             self.epsilon_1,
             rate,
@@ -112,45 +124,38 @@ class Adafactor(Rule):
             self.epsilon_2,
             1 / self.clip_threshold if self.clip_threshold else 0.0,
             1 - now.setting("beta_1"),
-        ]
+        )
 
-    def terms(
-        self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors
-    ) -> list[tf.Tensor]:
+    def terms(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
         squares = g * g
         if "v" in slots:
             squares /= _blend(c, slots["v"], squares)
         return [squares, p * p, tf.ones_like(p)]
 
-    def prepare(
-        self, c: Sequence[tf.Tensor], sums: Sequence[tf.Tensor], decay: tf.Tensor
-    ) -> Sequence[tf.Tensor]:
-        rho, _, epsilon_2, inverse_clip_threshold = c[2:6]
-        count = tf.maximum(sums[2], 1)
+    def prepare(self, c: Coefficients, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Coefficients:
+        rho, count = c.rho, tf.maximum(sums[2], 1)
         if self.multiply_by_parameter_scale:
-            rho *= tf.maximum(tf.sqrt(sums[1] / count) * tf.abs(1 - decay), epsilon_2)
-        rho /= tf.maximum(tf.sqrt(sums[0] / count) * inverse_clip_threshold, 1)
-        return [*c[:2], rho, *c[3:]]
+            rho *= tf.maximum(tf.sqrt(sums[1] / count) * tf.abs(1 - decay), c.epsilon_2)
+        rho /= tf.maximum(tf.sqrt(sums[0] / count) * c.inverse_clip_threshold, 1)
+        return c._replace(rho=rho)
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        rho, one_minus_beta_1 = c[2], c[6]
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         if "v" in slots:
             slots["v"] = _blend(c, slots["v"], g * g)
             g /= tf.sqrt(slots["v"])
-        u = rho * g
+        u = c.rho * g
         if "m" in slots:
-            u = slots["m"] = approach(slots["m"], u, one_minus_beta_1)
+            u = slots["m"] = approach(slots["m"], u, c.one_minus_beta_1)
         return p - u
 
 
-def _blend(c: Sequence[tf.Tensor], moment: tf.Tensor, squares: tf.Tensor) -> tf.Tensor:
-    one_minus_decay, epsilon_1 = c[:2]
+def _blend(c: Coefficients, moment: tf.Tensor, squares: tf.Tensor) -> tf.Tensor:
     # With no decay, `approach` could cancel a small square to 0.
-    return (moment - moment * one_minus_decay) + (squares + epsilon_1) * one_minus_decay
+    return (moment - moment * c.one_minus_decay) + (squares + c.epsilon_1) * c.one_minus_decay
 
 
 def factor(
-    c: Sequence[tf.Tensor], g: tf.Tensor, axes: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor
+    c: Coefficients, g: tf.Tensor, axes: tuple[int, int], rows: tf.Tensor, columns: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Returns the gradient divided by its factored root mean square, and the two new moments."""
     i, j = axes
@@ -159,3 +164,28 @@ def factor(
     row_factors = tf.math.rsqrt(rows) * tf.sqrt(tf.reduce_mean(rows, i, keepdims=True))
     column_factors = tf.math.rsqrt(columns)
     return g * tf.expand_dims(row_factors, j) * tf.expand_dims(column_factors, i), rows, columns
+
+
+class Adafactor(Constructor):
+    """Adafactor, in place of `keras.optimizers.Adafactor`."""
+
+    _rule: ClassVar[type[Rule]] = AdafactorRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_2_decay: float = _BETA_2_DECAY,
+        epsilon_1: float = 1e-30,
+        epsilon_2: float = 1e-3,
+        clip_threshold: float | None = 1.0,
+        relative_step: bool = True,
+        *more: Any,
+        beta_1: Live = 0.0,
+        beta_2: Live | None = None,
+        multiply_by_parameter_scale: bool = True,
+        factored: bool = True,
+        factored_axes: str = "last",
+        min_dim_size_to_factor: int = 1,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

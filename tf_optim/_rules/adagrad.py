@@ -1,18 +1,23 @@
 """Adagrad."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
+from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
-@dataclasses.dataclass
-class Adagrad(Rule):
+class Coefficients(NamedTuple):
+    rate: Scalar
+    epsilon: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class AdagradRule(Rule):
     """Each weight's rate falls with the gradients that it has seen:
 
         accumulator += g**2
@@ -24,26 +29,40 @@ class Adagrad(Rule):
     """
 
     family = "adagrad"
+    fixed = ("initial_accumulator_value",)
 
-    initial_accumulator_value: float = 0.1
-    epsilon: Any = 1e-7
+    initial_accumulator_value: float
+    epsilon: Any
 
     def __post_init__(self) -> None:
-        self.initial_accumulator_value = checks.number(
-            "initial_accumulator_value", self.initial_accumulator_value, at_least=0
-        )
-        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, at_least=0)
+        self._check("initial_accumulator_value", checks.number, at_least=0)
+        self._check("epsilon", checks.hyperparameter, at_least=0)
         if self.initial_accumulator_value == 0 and scalars.is_zero(self.epsilon):
             raise ValueError("`initial_accumulator_value` and `epsilon` cannot both be 0.")
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         accumulator = Slot("accumulator", signed=False, fill=self.initial_accumulator_value)
-        return Kernel("adagrad", (accumulator,))
+        return Kernel("adagrad", (accumulator,), Coefficients._fields)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
-        return [now.rate, now.setting("epsilon")]
+    def coefficients(self, now: Update) -> Coefficients:
+        return Coefficients(now.rate, now.setting("epsilon"))
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        rate, epsilon = c
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         slots["accumulator"] += g * g
-        return p - rate * g / tf.sqrt(slots["accumulator"] + epsilon)
+        return p - c.rate * g / tf.sqrt(slots["accumulator"] + c.epsilon)
+
+
+class Adagrad(Constructor):
+    """Adagrad, in place of `keras.optimizers.Adagrad`."""
+
+    _rule: ClassVar[type[Rule]] = AdagradRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        initial_accumulator_value: float = 0.1,
+        epsilon: Live = 1e-7,
+        *more: Any,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

@@ -1,18 +1,26 @@
 """Adam and AMSGrad."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar, is_zero
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach, clamp
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach, clamp
+from tf_optim._spec.arguments import Arguments, ArgumentsBesideDecay, Live, Rate
 
 
-@dataclasses.dataclass
-class Adam(Rule):
+class Coefficients(NamedTuple):
+    alpha: Scalar
+    one_minus_beta_1: Scalar
+    one_minus_beta_2: Scalar
+    epsilon: Scalar
+    clip_sigma: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamRule(Rule):
     """At update t, with gradient g and weights p:
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -34,41 +42,164 @@ class Adam(Rule):
     family = "adam"
     adjustable = ("beta_1", "beta_2")
 
-    beta_1: Any = 0.9
-    beta_2: Any = 0.999
-    epsilon: Any = 1e-7
-    amsgrad: bool = False
-    _: dataclasses.KW_ONLY
-    clip_sigma: Any = 0.0
-    bias_correction: bool = True
+    beta_1: Any
+    beta_2: Any
+    epsilon: Any
+    amsgrad: bool
+    clip_sigma: Any
+    bias_correction: bool
 
     def __post_init__(self) -> None:
-        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, at_least=0, below=1)
-        self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, below=1)
-        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, at_least=0)
-        self.amsgrad = checks.flag("amsgrad", self.amsgrad)
-        self.clip_sigma = checks.hyperparameter("clip_sigma", self.clip_sigma, at_least=0)
-        self.bias_correction = checks.flag("bias_correction", self.bias_correction)
+        self._check("beta_1", checks.hyperparameter, at_least=0, below=1)
+        self._check("beta_2", checks.hyperparameter, at_least=0, below=1)
+        self._check("epsilon", checks.hyperparameter, at_least=0)
+        self._check("amsgrad", checks.flag)
+        self._check("clip_sigma", checks.hyperparameter, at_least=0)
+        self._check("bias_correction", checks.flag)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         slots = (Slot("m", signed=True), Slot("v", signed=False))
         if self.amsgrad:
-            return Kernel("amsgrad", (*slots, Slot("vhat", signed=False)))
-        return Kernel("adam", slots)
+            return Kernel("amsgrad", (*slots, Slot("vhat", signed=False)), Coefficients._fields)
+        return Kernel("adam", slots, Coefficients._fields)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
+    def coefficients(self, now: Update) -> Coefficients:
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
         alpha = now.rate
         if self.bias_correction:
             alpha = alpha * ((1 - beta_2**now.t) ** 0.5 / (1 - beta_1**now.t))
-        return [alpha, 1 - beta_1, 1 - beta_2, now.setting("epsilon"), now.setting("clip_sigma")]
+        epsilon, clip_sigma = now.setting("epsilon"), now.setting("clip_sigma")
+        return Coefficients(alpha, 1 - beta_1, 1 - beta_2, epsilon, clip_sigma)
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        alpha, one_minus_beta_1, one_minus_beta_2, epsilon, clip_sigma = c
-        v = slots["v"] = approach(slots["v"], g * g, one_minus_beta_2)
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        v = slots["v"] = approach(slots["v"], g * g, c.one_minus_beta_2)
         if not is_zero(self.clip_sigma):
-            g = tf.where(clip_sigma != 0, clamp(g, clip_sigma * tf.sqrt(v)), g)
-        m = slots["m"] = approach(slots["m"], g, one_minus_beta_1)
+            g = tf.where(c.clip_sigma != 0, clamp(g, c.clip_sigma * tf.sqrt(v)), g)
+        m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
         if self.amsgrad:
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
-        return p - alpha * m / (tf.sqrt(v) + epsilon)
+        return p - c.alpha * m / (tf.sqrt(v) + c.epsilon)
+
+
+class Adam(Constructor):
+    """Adam, in place of `keras.optimizers.Adam`."""
+
+    _rule: ClassVar[type[Rule]] = AdamRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, in place of `keras.optimizers.AdamW`."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        weight_decay: Live = 0.004,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        **options: Unpack[ArgumentsBesideDecay],
+    ) -> None:
+        if weight_decay is None:
+            raise ValueError("AdamW's `weight_decay` must be a number. Received: None")
+        self._construct(locals())
+
+
+class LazyAdam(Adam):
+    """Adam that updates only the rows that a sparse gradient lists."""
+
+    _defaults = {"lazy": True}
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-8,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())
+
+
+class MultistepAdam(Adam):
+    """tensor2tensor's Adam over accumulated gradients. Its `n` is `gradient_accumulation_steps`."""
+
+    _defaults = {"gradient_accumulation_steps": 1}
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-8,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())
+
+
+class AdamWeightDecay(Adam):
+    """The Adam of BERT and Mesh TensorFlow: decoupled decay, and no bias correction."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        weight_decay: Live | None = 0.0,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-6,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = False,
+        **options: Unpack[ArgumentsBesideDecay],
+    ) -> None:
+        self._construct(locals())
+
+
+class BlocksparseAdam(Adam):
+    """The Adam of OpenAI's blocksparse. `fp16=True` is `state_dtype="bfloat16"`."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-8,
+        amsgrad: bool = False,
+        *more: Any,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        fp16: bool = False,
+        **options: Unpack[Arguments],
+    ) -> None:
+        if (
+            checks.flag("fp16", fp16)
+            and options.setdefault("state_dtype", "bfloat16") != "bfloat16"
+        ):
+            raise ValueError(f"`fp16=True` conflicts with state_dtype={options['state_dtype']!r}.")
+        self._construct(locals())

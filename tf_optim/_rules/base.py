@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
 from tf_optim._spec.options import Options
 
@@ -28,14 +29,15 @@ class Kernel(NamedTuple):
 
     name: str
     slots: tuple[Slot, ...]
+    coefficients: tuple[str, ...]  # their names, which the native ops check against their own
     axes: tuple[int, int] | None = None  # of a factored second moment
 
 
 @dataclasses.dataclass(frozen=True)
-class Moment:
+class Update:
     """The values from which an update's coefficients follow."""
 
-    t: Scalar  # the number of the update, from 1
+    t: Scalar  # the number of the update, from 1, for each variable since its own start
     base_rate: Scalar
     scale: Scalar
     rate: Scalar  # base_rate * scale
@@ -49,20 +51,22 @@ class Observation(NamedTuple):
     squares: tf.Tensor  # of the gradient, before `clip_scale`
     clip_scale: Scalar
     rule_sums: tf.Tensor  # [variables, 3]
-    size: int
+    size: Scalar
 
 
-@dataclasses.dataclass
-class Rule(abc.ABC):
+@dataclasses.dataclass(frozen=True)
+class Rule(checks.Record, abc.ABC):
     """An algorithm and its hyperparameters, which are the fields of a subclass.
 
-    `coefficients` runs once per step for both backends. `step` is the portable backend's update,
-    and takes the coefficients in the order of the native rule's members.
+    `coefficients` runs once per step for both backends. It returns a named tuple, whose fields are
+    the native rule's members. `step` is the portable backend's update, and takes that tuple.
     """
 
     family: ClassVar[str]  # state can only be loaded by an optimizer of the same family
     # The fields that `OptimizerV2` users expect to be variables.
     adjustable: ClassVar[tuple[str, ...]] = ()
+    # Fields that say only how the state starts, or what it means, and cannot change once it exists.
+    fixed: ClassVar[tuple[str, ...]] = ()
     # Where `terms` are summed: for `tune` ("measure"), or for `prepare` ("statistics").
     sums_pass: ClassVar[str | None] = None
 
@@ -70,24 +74,25 @@ class Rule(abc.ABC):
     def kernel(self, shape: tuple[int, ...]) -> Kernel: ...
 
     @abc.abstractmethod
-    def coefficients(self, now: Moment) -> list[Scalar]: ...
+    def coefficients(self, now: Update) -> Any: ...
 
     @abc.abstractmethod
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         """Returns the new weights, and replaces the values in `slots`."""
 
-    def check(self, learning_rate: Any, options: Options) -> None:  # noqa: B027
+    @property
+    def meaning(self) -> str:
+        """Saved slots suit a rule with the same slots and the same meaning."""
+        return self.family
+
+    def check(self, learning_rate: Any, options: Options) -> None:
         """Raises if the other arguments make no sense with this algorithm."""
 
-    def terms(
-        self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors
-    ) -> list[tf.Tensor]:
+    def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
         """Three arrays, each to be summed over the variable's live elements."""
         return []
 
-    def prepare(
-        self, c: Sequence[tf.Tensor], sums: Sequence[tf.Tensor], decay: tf.Tensor
-    ) -> Sequence[tf.Tensor]:
+    def prepare(self, c: Any, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Any:
         """Adjusts one variable's coefficients, given the sums of its terms."""
         return c
 
@@ -95,7 +100,11 @@ class Rule(abc.ABC):
         """The float64 state of a rule that tunes itself."""
         return {}
 
-    def tune(self, scalars: Tensors, seen: Observation) -> Tensors:
+    def started(self, tuner: Tensors, learning_rate: Any) -> Tensors:
+        """Those scalars as they are stored, with their first values in place of zeroed ones."""
+        return tuner
+
+    def tune(self, tuner: Tensors, seen: Observation) -> Tensors:
         """The next values of those scalars, and anything else that `coefficients` needs."""
         return {}
 
@@ -105,9 +114,23 @@ class Rule(abc.ABC):
         """The rate before any group's scale. `evaluate` reads a number, variable or schedule."""
         return learning_rate
 
-    def logs(self, scalars: Tensors) -> dict[str, float]:
+    def logs(self, tuner: Tensors) -> dict[str, float]:
         """Values for the logs of `fit`."""
         return {}
+
+
+class Constructor:
+    """The readable constructor of a public optimizer, which each front end mixes in.
+
+    Its `__init__` lists the rule's fields with their defaults, and passes `locals()` on. `more` is
+    what the front end's stock class takes by position after those.
+    """
+
+    _rule: ClassVar[type[Rule]]
+    _defaults: ClassVar[dict[str, Any]] = {}  # of the shared arguments, where they differ
+
+    def _construct(self, arguments: dict[str, Any]) -> None:
+        raise NotImplementedError
 
 
 def approach(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:

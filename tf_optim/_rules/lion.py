@@ -1,18 +1,24 @@
 """Lion."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
+from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
-@dataclasses.dataclass
-class Lion(Rule):
+class Coefficients(NamedTuple):
+    rate: Scalar
+    one_minus_beta_1: Scalar
+    one_minus_beta_2: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class LionRule(Rule):
     """Moves every weight by the same amount, with one slot of state:
 
         p -= rate * sign(beta_1 * m + (1 - beta_1) * g)
@@ -26,21 +32,36 @@ class Lion(Rule):
     family = "lion"
     adjustable = ("beta_1", "beta_2")
 
-    beta_1: Any = 0.9
-    beta_2: Any = 0.99
+    beta_1: Any
+    beta_2: Any
 
     def __post_init__(self) -> None:
-        self.beta_1 = checks.hyperparameter("beta_1", self.beta_1, above=0, at_most=1)
-        self.beta_2 = checks.hyperparameter("beta_2", self.beta_2, at_least=0, at_most=1)
+        self._check("beta_1", checks.hyperparameter, above=0, at_most=1)
+        self._check("beta_2", checks.hyperparameter, at_least=0, at_most=1)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
-        return Kernel("lion", (Slot("m", signed=True),))
+        return Kernel("lion", (Slot("m", signed=True),), Coefficients._fields)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
-        return [now.rate, 1 - now.setting("beta_1"), 1 - now.setting("beta_2")]
+    def coefficients(self, now: Update) -> Coefficients:
+        return Coefficients(now.rate, 1 - now.setting("beta_1"), 1 - now.setting("beta_2"))
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        rate, one_minus_beta_1, one_minus_beta_2 = c
-        direction = tf.sign(approach(slots["m"], g, one_minus_beta_1))
-        slots["m"] = approach(slots["m"], g, one_minus_beta_2)
-        return p - rate * direction
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        direction = tf.sign(approach(slots["m"], g, c.one_minus_beta_1))
+        slots["m"] = approach(slots["m"], g, c.one_minus_beta_2)
+        return p - c.rate * direction
+
+
+class Lion(Constructor):
+    """Lion, in place of `keras.optimizers.Lion`."""
+
+    _rule: ClassVar[type[Rule]] = LionRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.99,
+        *more: Any,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

@@ -1,18 +1,25 @@
 """RMSprop."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors, approach
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
+from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
-@dataclasses.dataclass
-class RMSprop(Rule):
+class Coefficients(NamedTuple):
+    rate: Scalar
+    one_minus_rho: Scalar
+    epsilon: Scalar
+    momentum: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class RMSpropRule(Rule):
     """Divides the gradient by its recent root mean square:
 
         v = rho * v + (1 - rho) * g**2
@@ -33,22 +40,20 @@ class RMSprop(Rule):
 
     family = "rmsprop"
     adjustable = ("rho", "momentum")
+    fixed = ("initial_mean_square",)
 
-    rho: Any = 0.9
-    momentum: Any = 0.0
-    epsilon: Any = 1e-7
-    centered: bool = False
-    _: dataclasses.KW_ONLY
-    initial_mean_square: float = 0.0
+    rho: Any
+    momentum: Any
+    epsilon: Any
+    centered: bool
+    initial_mean_square: float
 
     def __post_init__(self) -> None:
-        self.rho = checks.hyperparameter("rho", self.rho, at_least=0, at_most=1)
-        self.momentum = checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
-        self.epsilon = checks.hyperparameter("epsilon", self.epsilon, above=0)
-        self.centered = checks.flag("centered", self.centered)
-        self.initial_mean_square = checks.number(
-            "initial_mean_square", self.initial_mean_square, at_least=0
-        )
+        self._check("rho", checks.hyperparameter, at_least=0, at_most=1)
+        self._check("momentum", checks.hyperparameter, at_least=0, at_most=1)
+        self._check("epsilon", checks.hyperparameter, above=0)
+        self._check("centered", checks.flag)
+        self._check("initial_mean_square", checks.number, at_least=0)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         name = "rmsprop"
@@ -59,18 +64,37 @@ class RMSprop(Rule):
         if not scalars.is_zero(self.momentum):
             name += "_momentum"
             slots.append(Slot("momentum", signed=True))
-        return Kernel(name, tuple(slots))
+        return Kernel(name, tuple(slots), Coefficients._fields)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
-        return [now.rate, 1 - now.setting("rho"), now.setting("epsilon"), now.setting("momentum")]
+    def coefficients(self, now: Update) -> Coefficients:
+        rho, epsilon, momentum = map(now.setting, ("rho", "epsilon", "momentum"))
+        return Coefficients(now.rate, 1 - rho, epsilon, momentum)
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        rate, one_minus_rho, epsilon, momentum = c
-        variance = slots["v"] = approach(slots["v"], g * g, one_minus_rho)
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        variance = slots["v"] = approach(slots["v"], g * g, c.one_minus_rho)
         if "mean" in slots:
-            mean = slots["mean"] = approach(slots["mean"], g, one_minus_rho)
+            mean = slots["mean"] = approach(slots["mean"], g, c.one_minus_rho)
             variance = tf.maximum(variance - mean * mean, 0)
-        u = rate * g / tf.sqrt(variance + epsilon)
+        u = c.rate * g / tf.sqrt(variance + c.epsilon)
         if "momentum" in slots:
-            u = slots["momentum"] = momentum * slots["momentum"] + u
+            u = slots["momentum"] = c.momentum * slots["momentum"] + u
         return p - u
+
+
+class RMSprop(Constructor):
+    """RMSprop, in place of `keras.optimizers.RMSprop`."""
+
+    _rule: ClassVar[type[Rule]] = RMSpropRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        rho: Live = 0.9,
+        momentum: Live = 0.0,
+        epsilon: Live = 1e-7,
+        centered: bool = False,
+        *more: Any,
+        initial_mean_square: float = 0.0,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

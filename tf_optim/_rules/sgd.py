@@ -1,24 +1,36 @@
 """Gradient descent with momentum."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Rule, Slot, Tensors
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
+from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
-def heavy_ball(c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-    momentum, gradient_gain, velocity_gain, nesterov = c
-    a = slots["momentum"] = momentum * slots["momentum"] + gradient_gain * g
-    return p + velocity_gain * tf.where(nesterov != 0, momentum * a + gradient_gain * g, a)
+class Plain(NamedTuple):
+    rate: Scalar
 
 
-@dataclasses.dataclass
-class SGD(Rule):
+class HeavyBall(NamedTuple):
+    momentum: Scalar
+    gradient_gain: Scalar
+    velocity_gain: Scalar
+    nesterov: Scalar
+
+
+def heavy_ball(c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+    """`c` has the fields of `HeavyBall`."""
+    push = c.gradient_gain * g
+    a = slots["momentum"] = c.momentum * slots["momentum"] + push
+    return p + c.velocity_gain * tf.where(c.nesterov != 0, c.momentum * a + push, a)
+
+
+@dataclasses.dataclass(frozen=True)
+class SGDRule(Rule):
     """With the rate inside the velocity a, as in Keras and Mesh TensorFlow:
 
         a = momentum * a - rate * g
@@ -39,27 +51,48 @@ class SGD(Rule):
 
     family = "sgd"
     adjustable = ("momentum",)
+    fixed = ("rate_in_velocity",)
 
-    momentum: Any = 0.0
-    nesterov: bool = False
-    _: dataclasses.KW_ONLY
-    rate_in_velocity: bool = True
+    momentum: Any
+    nesterov: bool
+    rate_in_velocity: bool
 
     def __post_init__(self) -> None:
-        self.momentum = checks.hyperparameter("momentum", self.momentum, at_least=0, at_most=1)
-        self.nesterov = checks.flag("nesterov", self.nesterov)
-        self.rate_in_velocity = checks.flag("rate_in_velocity", self.rate_in_velocity)
+        self._check("momentum", checks.hyperparameter, at_least=0, at_most=1)
+        self._check("nesterov", checks.flag)
+        self._check("rate_in_velocity", checks.flag)
+
+    @property
+    def meaning(self) -> str:
+        return self.family if self.rate_in_velocity else f"{self.family}, rate outside the velocity"
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         if scalars.is_zero(self.momentum):
-            return Kernel("sgd", ())
-        return Kernel("momentum", (Slot("momentum", signed=True),))
+            return Kernel("sgd", (), Plain._fields)
+        return Kernel("momentum", (Slot("momentum", signed=True),), HeavyBall._fields)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
+    def coefficients(self, now: Update) -> Plain | HeavyBall:
         if scalars.is_zero(self.momentum):
-            return [now.rate]
-        gains = [-now.rate, 1.0] if self.rate_in_velocity else [1.0, -now.rate]
-        return [now.setting("momentum"), *gains, float(self.nesterov)]
+            return Plain(now.rate)
+        into, out = (-now.rate, 1.0) if self.rate_in_velocity else (1.0, -now.rate)
+        return HeavyBall(now.setting("momentum"), into, out, float(self.nesterov))
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        return heavy_ball(c, g, p, slots) if slots else p - c[0] * g
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return heavy_ball(c, g, p, slots) if slots else p - c.rate * g
+
+
+class SGD(Constructor):
+    """Gradient descent with momentum, in place of `keras.optimizers.SGD`."""
+
+    _rule: ClassVar[type[Rule]] = SGDRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.01,
+        momentum: Live = 0.0,
+        nesterov: bool = False,
+        *more: Any,
+        rate_in_velocity: bool = True,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

@@ -2,16 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks
+from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Kernel, Moment, Observation, Rule, Slot, Tensors, approach
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Observation,
+    Rule,
+    Slot,
+    Tensors,
+    Update,
+    approach,
+)
 from tf_optim._rules.sgd import heavy_ball
+from tf_optim._spec.arguments import Arguments, Rate
 from tf_optim._spec.options import Options
 
 _EPSILON = 1e-6
@@ -19,8 +29,17 @@ _FIRST_CLIP_LEVEL = 1e15
 _AVERAGES = ("density", "h_min", "h_max", "squared_norm", "norm", "distance")
 
 
-@dataclasses.dataclass
-class YellowFin(Rule):
+class Coefficients(NamedTuple):
+    momentum: Scalar
+    gradient_gain: Scalar
+    velocity_gain: Scalar
+    nesterov: Scalar
+    observed_scale: Scalar
+    one_minus_beta: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class YellowFinRule(Rule):
     """Heavy-ball momentum, with the rate and momentum that suit a noisy quadratic.
 
     Each update estimates the range of curvatures [h_min, h_max], the gradient's variance C and
@@ -55,39 +74,37 @@ class YellowFin(Rule):
 
     family = "yellowfin"
     sums_pass = "measure"
+    fixed = ("momentum",)
 
-    momentum: float = 0.0
-    _: dataclasses.KW_ONLY
-    clip_thresh: float | None = None
-    beta: float = 0.999
-    curv_win_width: int = 20
-    zero_debias: bool = True
-    delta_mu: float = 0.0
-    sparsity_debias: bool = False
-    use_nesterov: bool = False
-    use_unsmoothed_lr_mu: bool = True
-    h_max_log_smooth: bool = True
-    h_min_log_smooth: bool = True
-    use_adapt_grad_clip: bool = True
-    stat_protect_fac: float = 100.0
-    lr_factor: Any = 1.0
-    rate_warmup: bool = True
-    tune_first: bool = True
+    momentum: float
+    clip_thresh: float | None
+    beta: float
+    curv_win_width: int
+    zero_debias: bool
+    delta_mu: float
+    sparsity_debias: bool
+    use_nesterov: bool
+    use_unsmoothed_lr_mu: bool
+    h_max_log_smooth: bool
+    h_min_log_smooth: bool
+    use_adapt_grad_clip: bool
+    stat_protect_fac: float
+    lr_factor: Any
+    rate_warmup: bool
+    tune_first: bool
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             if field.type is bool:
-                setattr(self, field.name, checks.flag(field.name, getattr(self, field.name)))
-        self.momentum = checks.number("momentum", self.momentum, at_least=0, below=1)
+                self._check(field.name, checks.flag)
+        self._check("momentum", checks.number, at_least=0, below=1)
         if self.clip_thresh is not None:
-            self.clip_thresh = checks.number("clip_thresh", self.clip_thresh, above=0)
-        self.beta = checks.number("beta", self.beta, above=0, below=1)
-        self.curv_win_width = checks.integer(
-            "curv_win_width", self.curv_win_width, at_least=1, at_most=1_000_000
-        )
-        self.delta_mu = checks.number("delta_mu", self.delta_mu, above=-1, below=1)
-        self.stat_protect_fac = checks.number("stat_protect_fac", self.stat_protect_fac, above=0)
-        self.lr_factor = checks.hyperparameter("lr_factor", self.lr_factor, at_least=0)
+            self._check("clip_thresh", checks.number, above=0)
+        self._check("beta", checks.number, above=0, below=1)
+        self._check("curv_win_width", checks.integer, at_least=1, at_most=1_000_000)
+        self._check("delta_mu", checks.number, above=-1, below=1)
+        self._check("stat_protect_fac", checks.number, above=0)
+        self._check("lr_factor", checks.hyperparameter, at_least=0)
 
     def check(self, learning_rate: Any, options: Options) -> None:
         if not checks.is_number(learning_rate) or learning_rate <= 0:
@@ -102,7 +119,7 @@ class YellowFin(Rule):
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         slots = (Slot("momentum", signed=True), Slot("mean", signed=True, exact=True))
-        return Kernel("yellowfin", slots)
+        return Kernel("yellowfin", slots, Coefficients._fields)
 
     def initial_scalars(self, learning_rate: Any) -> dict[str, np.ndarray]:
         learning_rate = np.float32(learning_rate)  # as Keras holds it, so that their ratio is 1
@@ -115,19 +132,24 @@ class YellowFin(Rule):
         }
         return {name: np.asarray(value, np.float64) for name, value in values.items()}
 
-    def terms(
-        self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors
-    ) -> list[tf.Tensor]:
+    def started(self, tuner: Tensors, learning_rate: Any) -> Tensors:
+        first, zeroed = self.initial_scalars(learning_rate), tuner["first_rate"] == 0
+        names = "first_rate", "rate", "clip_level"
+        values = {name: tf.where(zeroed, first[name], tuner[name]) for name in names}
+        values["momentum"] = tf.where(tuner["count"] == 0, first["momentum"], tuner["momentum"])
+        return tuner | values
+
+    def terms(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
         return [slots["mean"] * g, slots["mean"] * slots["mean"], tf.cast(g != 0, g.dtype)]
 
-    def tune(self, scalars: Tensors, seen: Observation) -> Tensors:
+    def tune(self, tuner: Tensors, seen: Observation) -> Tensors:
         norm = tf.sqrt(tf.reduce_sum(seen.squares * seen.clip_scale**2))
         limit = self.clip_thresh or math.inf
         observed_limit = applied_limit = scalars.tensor(limit)
         if self.use_adapt_grad_clip:
-            protection = scalars["clip_level"] * math.sqrt(self.stat_protect_fac)
+            protection = tuner["clip_level"] * math.sqrt(self.stat_protect_fac)
             observed_limit = tf.minimum(observed_limit, protection)
-            applied_limit = tf.minimum(observed_limit, scalars["clip_level"])
+            applied_limit = tf.minimum(observed_limit, tuner["clip_level"])
         observed = scalars.select(norm > observed_limit, observed_limit / norm, 1.0)
         applied = scalars.select(norm > applied_limit, applied_limit / norm, 1.0)
 
@@ -137,9 +159,9 @@ class YellowFin(Rule):
         _, old_mean, nonzeros = tf.unstack(tf.reduce_sum(seen.rule_sums, 0))
         mean = self.beta**2 * old_mean + 2 * self.beta * gain * cross + gain**2 * q
 
-        proposed = self._retune(scalars, q, mean, nonzeros / max(seen.size, 1))
-        new = {name: tf.where(q > 0, proposed.get(name, old), old) for name, old in scalars.items()}
-        used = new if self.tune_first else scalars
+        proposed = self._retune(tuner, q, mean, nonzeros / tf.maximum(scalars.tensor(seen.size), 1))
+        new = {name: tf.where(q > 0, proposed.get(name, old), old) for name, old in tuner.items()}
+        used = new if self.tune_first else tuner
         return new | {
             "used_rate": used["rate"],
             "used_momentum": used["momentum"],
@@ -191,19 +213,23 @@ class YellowFin(Rule):
         rate = tuned.get("used_rate", tuned["rate"])
         return rate * (learning_rate / tuned["first_rate"]) * evaluate(self.lr_factor)
 
-    def coefficients(self, now: Moment) -> list[Scalar]:
+    def coefficients(self, now: Update) -> Coefficients:
         tuned = now.tuned
-        momentum = tuned["used_momentum"] + self.delta_mu
-        ball = [momentum, tuned["applied_scale"], -now.rate, float(self.use_nesterov)]
-        return [*ball, tuned["observed_scale"], tuned["mean_gain"]]
+        return Coefficients(
+            momentum=tuned["used_momentum"] + self.delta_mu,
+            gradient_gain=tuned["applied_scale"],
+            velocity_gain=-now.rate,
+            nesterov=float(self.use_nesterov),
+            observed_scale=tuned["observed_scale"],
+            one_minus_beta=tuned["mean_gain"],
+        )
 
-    def step(self, c: Sequence[tf.Tensor], g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        observed_scale, mean_gain = c[4:]
-        slots["mean"] = approach(slots["mean"], observed_scale * g, mean_gain)
-        return heavy_ball(c[:4], g, p, slots)
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        slots["mean"] = approach(slots["mean"], c.observed_scale * g, c.one_minus_beta)
+        return heavy_ball(c, g, p, slots)
 
-    def logs(self, scalars: Tensors) -> dict[str, float]:
-        return {f"tuned_{name}": float(scalars[name]) for name in ("rate", "momentum")}
+    def logs(self, tuner: Tensors) -> dict[str, float]:
+        return {f"tuned_{name}": float(tuner[name]) for name in ("rate", "momentum")}
 
 
 def _solve(
@@ -215,3 +241,56 @@ def _solve(
     root = tf.sqrt(tf.maximum(h_max / h_min, 1 + _EPSILON))
     momentum = tf.maximum(x**2, ((root - 1) / (root + 1)) ** 2)
     return (1 - tf.sqrt(momentum)) ** 2 / h_min, momentum
+
+
+# Each argument's default in the presets "original" and "tensor2tensor".
+_PRESETS = ("original", "tensor2tensor")
+_PRESET_DEFAULTS = {
+    "learning_rate": (1e-4, 1.0),
+    "sparsity_debias": (False, True),
+    "use_unsmoothed_lr_mu": (True, False),
+    "use_adapt_grad_clip": (True, False),
+    "rate_warmup": (True, False),
+    "tune_first": (True, False),
+}
+
+
+class YellowFin(Constructor):
+    """Momentum SGD that tunes its own rate and momentum.
+
+    An argument that is None follows `preset`. In "original" the rate starts at 1e-4, and only
+    `sparsity_debias` is off. "tensor2tensor" has that library's defaults: the rate starts at 1, is
+    smoothed and takes effect one update later, with `sparsity_debias`, and with neither a warm-up
+    nor adaptive clipping.
+    """
+
+    _rule: ClassVar[type[Rule]] = YellowFinRule
+
+    def __init__(
+        self,
+        learning_rate: float | None = None,
+        momentum: float = 0.0,
+        *more: Any,
+        clip_thresh: float | None = None,
+        beta: float = 0.999,
+        curv_win_width: int = 20,
+        zero_debias: bool = True,
+        delta_mu: float = 0.0,
+        sparsity_debias: bool | None = None,
+        use_nesterov: bool = False,
+        use_unsmoothed_lr_mu: bool | None = None,
+        h_max_log_smooth: bool = True,
+        h_min_log_smooth: bool = True,
+        use_adapt_grad_clip: bool | None = None,
+        stat_protect_fac: float = 100.0,
+        lr_factor: Rate = 1.0,
+        rate_warmup: bool | None = None,
+        tune_first: bool | None = None,
+        preset: str = "original",
+        **options: Unpack[Arguments],
+    ) -> None:
+        given, column = dict(locals()), _PRESETS.index(checks.choice("preset", preset, _PRESETS))
+        defaults = {
+            name: row[column] for name, row in _PRESET_DEFAULTS.items() if given[name] is None
+        }
+        self._construct(given | defaults)

@@ -5,16 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._backends.call import Member
-from tf_optim._base import checks
+from tf_optim._base import checks, compat
 from tf_optim._keras import loss_scale
 from tf_optim._sparsity import functions
 from tf_optim._sparsity.blocks import Blocks, read
 from tf_optim._spec import grouping
 from tf_optim._state.layout import AVERAGE
-from tf_optim._step import selection
+from tf_optim._state.member import Member
+from tf_optim._state.state import ITERATIONS
 from tf_optim._step.engine import Engine
-from tf_optim._step.state import ITERATIONS
 
 DOC = """Closes the weakest blocks of each gated variable, and sets them to zero.
 
@@ -49,7 +48,7 @@ class Pruning:
         match: Any = None,
     ) -> None:
         super().__init__()
-        self._supports_tf_logs = True  # spares tf_keras a copy of the logs after each batch
+        compat.accept_tensor_logs(self)
         self._sparsity = sparsity if callable(sparsity) else _check_share(sparsity)
         self._begin = checks.integer("begin", begin, at_least=0)
         self._end = None if end is None else checks.integer("end", end, at_least=self._begin)
@@ -76,8 +75,7 @@ class Pruning:
         # A checkpoint may have been written just before a pruning. Catching up waits until here,
         # because another callback may restore that checkpoint in its `on_train_begin`.
         if not self._members and self.model.built:
-            if not self._engine.built:
-                self._optimizer.build(self.model.trainable_variables)
+            self._optimizer.build(self.model.trainable_variables)
             if self._engine.built:
                 self._catch_up()
 
@@ -91,7 +89,7 @@ class Pruning:
 
     def _catch_up(self) -> None:
         self._members = self._members or self._select()
-        due = self._latest_pruning(int(self._engine.scalars[ITERATIONS].numpy()))
+        due = self._latest_pruning(int(self._engine.state.shared[ITERATIONS].numpy()))
         if due is not None and due != self._done:
             sparsity = self._sparsity_at(due)
             for member in self._members:
@@ -99,9 +97,9 @@ class Pruning:
             self._done = due
 
     def _select(self) -> list[Member]:
-        members = self._engine.members
+        members = self._engine.settled().members
         if self._match is not None:
-            chosen = selection.select(self._match, [member.source for member in members])
+            chosen = sorted(self._match.selects([member.source for member in members]))
             members = [members[index] for index in chosen]
         members = [member for member in members if member.gate is not None]
         if not members:

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, views
+from tf_optim._base import checks, replicas, views
 from tf_optim._sparsity.blocks import Block, Blocks, read
-from tf_optim._step import replicas
 
 
 def check_norm(norm: Any) -> str:

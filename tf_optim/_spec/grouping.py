@@ -1,8 +1,10 @@
 """Settings for some of a model's variables."""
 
 import dataclasses
+import difflib
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tf_optim._base import checks, scalars, views
@@ -36,8 +38,37 @@ class Match:
                 f"these. Received: {match!r}"
             )
 
-    def owned_keys(self, owner: Any) -> set[str]:
-        return {views.key_of(variable) for variable in _variables_of(owner)}
+    def owned(self) -> list[Any]:
+        """The variables that were given as objects, or that those objects hold now."""
+        return [variable for owner in self.owners for variable in _variables_of(owner)]
+
+    def finds(self, path: str) -> bool:
+        return any(re.search(pattern, path) for pattern in self.patterns)
+
+    def selects(self, variables: Sequence[Any], warn: bool = True) -> set[int]:
+        """The positions of the matching variables. Warns about each part that matches none."""
+        paths = [views.path_of(variable) for variable in variables]
+        chosen: set[int] = set()
+        for pattern in self.patterns:
+            found = {index for index, path in enumerate(paths) if re.search(pattern, path)}
+            if warn and not found:
+                words = re.sub(r"[^\w/]", "", pattern)
+                nearest = difflib.get_close_matches(words, paths, n=3, cutoff=0)
+                warnings.warn(
+                    f"The pattern '{pattern}' matches none of the optimizer's variables. "
+                    f"The nearest paths are {nearest}.",
+                    stacklevel=2,
+                )
+            chosen |= found
+        positions = {views.key_of(v): k for k, v in enumerate(variables)} if self.owners else {}
+        for owner in self.owners:
+            keys = map(views.key_of, _variables_of(owner))
+            found = {positions[key] for key in keys if key in positions}
+            if warn and not found:
+                message = f"'{owner.name}' holds none of the optimizer's variables."
+                warnings.warn(message, stacklevel=2)
+            chosen |= found
+        return chosen
 
     def as_patterns(self) -> list[str]:
         """The nearest equivalent that can be saved: objects become their variables' paths."""
@@ -62,11 +93,12 @@ def _variables_of(owner: Any) -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Group:
+class Group(checks.Record):
     """Settings that replace the optimizer's for the variables that `match` selects.
 
     Each setting is resolved by itself: the first group that matches a variable and gives the
-    setting wins. Multipliers never compound. Groups are resolved once, when the optimizer is built.
+    setting wins. Multipliers never compound. A variable's groups are resolved once, when the
+    optimizer first meets it.
 
     Args:
         match: A regular expression, searched in each variable's path; a layer, a model or a
@@ -80,6 +112,9 @@ class Group:
         lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
             dense one.
         gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
+        optimizer: Another tf_optim optimizer, which gives these variables their rule, rate, decay
+            and state format. Clipping, skipping, accumulation, the loss scale and the average stay
+            with the optimizer that has the group.
         name: Labels the group in summaries and logs.
     """
 
@@ -93,12 +128,26 @@ class Group:
     state_dtype: str | None = None
     lazy: bool | None = None
     gate_block: tuple[int, int] | None = None
+    optimizer: Any = None
     name: str | None = None
 
     def __post_init__(self) -> None:
         Match(self.match)
-        for key, value in _given(self).items():
-            object.__setattr__(self, key, _CHECKS[key](key, value))
+        for key, check in _CHECKS.items():
+            self._check_if_given(key, check)
+
+
+class Lender:
+    """An optimizer that can serve a group."""
+
+
+def _check_optimizer(name: str, value: Any) -> Any:
+    if not isinstance(value, Lender):
+        raise ValueError(
+            f"A group's `{name}` must be a tf_optim optimizer, with no loss-scaling wrapper. "
+            f"`tf_optim.from_keras` converts a stock one. Received: {value!r}"
+        )
+    return value
 
 
 def check_block(name: str, value: Any) -> Any:
@@ -122,6 +171,7 @@ _CHECKS: dict[str, Any] = {
     "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
     "lazy": checks.flag,
     "gate_block": check_block,
+    "optimizer": _check_optimizer,
     "name": _check_name,
 }
 
@@ -139,7 +189,7 @@ def label_of(group: Group) -> str:
 
 
 def as_dict(group: Group) -> dict[str, Any]:
-    """What `as_group` takes. A schedule stays an object."""
+    """What `as_group` takes. A schedule and an optimizer stay objects."""
     return {"match": Match(group.match).as_patterns(), **_given(group)}
 
 
@@ -151,6 +201,11 @@ def as_group(value: Any) -> Group:
     for key in value.keys() - {"match", *_CHECKS}:
         raise ValueError(f"A group has no setting `{key}`.{checks.suggestion(str(key), _CHECKS)}")
     return Group(**value)
+
+
+def as_groups(name: str, value: Any) -> tuple[Group, ...]:
+    groups = value if isinstance(value, list | tuple) else [value]
+    return tuple(as_group(group) for group in groups if group is not None)
 
 
 def has_schedule(group: Group) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_optim._base import checks
+from tf_optim._base.frozen import FrozenDict, FrozenList
 from tf_optim._spec import grouping
 from tf_optim._spec.formats import as_spec
 
@@ -20,6 +21,8 @@ DOC = """
     loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
     gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
     name: The optimizer's name.
+    gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
+        another. They see summed, unscaled gradients, before clipping.
     groups: `Group`s, with settings for some of the variables.
     lr_map: Regular expression -> multiplier of the rate. Short for groups after `groups`.
     include_in_weight_decay: Patterns of paths that decay even if they are excluded.
@@ -47,18 +50,25 @@ DOC = """
 """
 
 _FLAGS = ("use_ema", "zero_infs", "zero_nans", "zero_grads", "lazy", "gated", "ema_warmup")
+# The options that concern each variable by itself. The others belong to the step as a whole, so an
+# optimizer that serves a group cannot have its own.
+PER_VARIABLE = (
+    *("weight_decay", "include_in_weight_decay", "exclude_from_weight_decay", "groups", "lr_map"),
+    *("decay", "lazy", "gated", "state_dtype", "param_qspec", "mean_qspec", "var_qspec"),
+    *("seed", "backend"),
+)
 
 
-@dataclasses.dataclass
-class Options:
-    """See DOC. Construction validates and normalises, so change one with `dataclasses.replace`."""
+@dataclasses.dataclass(frozen=True)
+class Options(checks.Record):
+    """See DOC. Construction validates and normalises."""
 
     weight_decay: Any = None
     clipnorm: float | None = None
     clipvalue: float | None = None
     global_clipnorm: float | None = None
     use_ema: bool = False
-    ema_momentum: float = 0.99
+    ema_momentum: Any = 0.99
     ema_overwrite_frequency: int | None = None
     loss_scale_factor: float | None = None
     gradient_accumulation_steps: int | None = None
@@ -88,23 +98,24 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in _FLAGS:
-            setattr(self, name, checks.flag(name, getattr(self, name)))
+            self._check(name, checks.flag)
         for name in ("param_qspec", "mean_qspec", "var_qspec", "ema_qspec"):
             self._check_if_given(name, as_spec)
         self._check_gradient_options()
         self._check_average_options()
-        self._check_variable_options()
-        self.decay = checks.number("decay", self.decay or 0.0, at_least=0)
-        self.seed = checks.integer("seed", self.seed, at_least=0)
-        self.backend = checks.choice("backend", self.backend, checks.BACKENDS)
-
-    def _check_if_given(self, name: str, check: Any, **bounds: Any) -> None:
-        if getattr(self, name) is not None:
-            setattr(self, name, check(name, getattr(self, name), **bounds))
+        self._check_if_given("weight_decay", checks.hyperparameter, at_least=0)
+        self._check("state_dtype", checks.choice, allowed=grouping.STATE_DTYPES)
+        for name in ("include_in_weight_decay", "exclude_from_weight_decay"):
+            self._check(name, lambda *given: FrozenList(checks.regexes(*given)) or None)
+        self._check("groups", grouping.as_groups)
+        self._check_if_given("lr_map", _check_map)
+        self._check("decay", lambda name, x: checks.hyperparameter(name, x or 0.0, at_least=0))
+        self._check("seed", checks.integer, at_least=0)
+        self._check("backend", checks.choice, allowed=checks.BACKENDS)
 
     def _check_gradient_options(self) -> None:
         for name in ("clipnorm", "clipvalue", "global_clipnorm"):
-            self._check_if_given(name, checks.number, at_least=0, below=math.inf)
+            self._check_if_given(name, checks.limit)
         if self.clipnorm and self.global_clipnorm:
             raise ValueError(
                 "Only one of `clipnorm` and `global_clipnorm` can be set. Received: "
@@ -113,34 +124,28 @@ class Options:
         self._check_if_given("loss_scale_factor", checks.number, above=0)
         self._check_if_given("gradient_accumulation_steps", checks.integer, at_least=0)
         self._check_if_given("norm_scale", checks.hyperparameter, at_least=0)
-        self.grad_scale = checks.hyperparameter("grad_scale", self.grad_scale)
-        self.saturate = checks.number("saturate", self.saturate, at_least=0)
+        self._check("grad_scale", checks.hyperparameter)
+        self._check("saturate", checks.limit)
         if self.skip_nonfinite != "auto":
-            self.skip_nonfinite = checks.flag("skip_nonfinite", self.skip_nonfinite)
+            self._check("skip_nonfinite", checks.flag)
 
     def _check_average_options(self) -> None:
-        self.ema_momentum = checks.number("ema_momentum", self.ema_momentum, at_least=0, at_most=1)
+        if self.use_ema or self.ema_momentum is not None:
+            self._check("ema_momentum", checks.number, at_least=0, at_most=1)
         self._check_if_given("ema_overwrite_frequency", checks.integer, at_least=0)
         self._check_if_given("ema_dtype", checks.choice, allowed=("float32", "bfloat16", "float16"))
         for name in ("ema_dtype", "ema_warmup", "ema_qspec"):
             if getattr(self, name) and not self.use_ema:
                 raise ValueError(f"`{name}={getattr(self, name)!r}` needs `use_ema=True`.")
 
-    def _check_variable_options(self) -> None:
-        self._check_if_given("weight_decay", checks.hyperparameter, at_least=0)
-        self.state_dtype = checks.choice("state_dtype", self.state_dtype, grouping.STATE_DTYPES)
-        for name in ("include_in_weight_decay", "exclude_from_weight_decay"):
-            setattr(self, name, checks.regexes(name, getattr(self, name)) or None)
-        groups = self.groups if isinstance(self.groups, list | tuple) else [self.groups]
-        self.groups = tuple(grouping.as_group(group) for group in groups if group is not None)
-        if self.lr_map is None:
-            return
-        if not isinstance(self.lr_map, Mapping):
-            raise ValueError(f"`lr_map` must map patterns to multipliers. Got: {self.lr_map!r}")
-        self.lr_map = {
-            checks.regex("lr_map", key): checks.number(f"lr_map['{key}']", scale, at_least=0)
-            for key, scale in self.lr_map.items()
-        }
+    def bound(self, name: str) -> float:
+        """A clipping option, or 0 if it is off."""
+        value = getattr(self, name)
+        return 0.0 if value in (None, math.inf) else value
+
+    def off_default(self) -> list[str]:
+        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return [f.name for f, value in pairs if checks.is_live(value) or value != f.default]
 
     @property
     def micro_steps(self) -> int:
@@ -150,3 +155,12 @@ class Options:
     def all_groups(self) -> tuple[grouping.Group, ...]:
         mapped = (self.lr_map or {}).items()
         return (*self.groups, *(grouping.Group(key, lr_scale=scale) for key, scale in mapped))
+
+
+def _check_map(name: str, value: Any) -> FrozenDict:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"`{name}` must map patterns to multipliers. Got: {value!r}")
+    return FrozenDict(
+        (checks.regex(name, key), checks.number(f"{name}['{key}']", scale, at_least=0))
+        for key, scale in value.items()
+    )

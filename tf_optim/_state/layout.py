@@ -13,9 +13,9 @@ from tf_optim._rules.base import Kernel, Rule, Slot
 from tf_optim._spec import grouping
 from tf_optim._spec.formats import QuantizeSpec, check_container
 from tf_optim._spec.options import Options
+from tf_optim._spec.selection import Membership
 from tf_optim._state import quantizer as quantizer_state
 from tf_optim._state.geometry import Geometry, geometry_of
-from tf_optim._step.selection import Selection
 
 # Smaller variables keep float32 state: they hold little memory, and are often the sensitive ones.
 MIN_LOW_PRECISION_SIZE = 4096
@@ -23,7 +23,7 @@ MIN_LOW_PRECISION_SIZE = 4096
 MIN_INT8_RUN = 8
 
 RULE_SETTINGS = ("beta_1", "beta_2")  # those of a group's settings that are fields of the rule
-_WEIGHT_DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64)
+_WEIGHT_DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64, tf.complex64, tf.complex128)
 _SLOT_DTYPES = {"bfloat16": tf.bfloat16, "int8": tf.uint8}
 
 ROW_MOMENT, COLUMN_MOMENT = "row_moment", "column_moment"
@@ -48,17 +48,31 @@ class ArraySpec(NamedTuple):
         return math.prod(self.shape) * self.dtype.size
 
 
+class Terms(NamedTuple):
+    """What an optimizer's settings come to for one variable."""
+
+    recipe: int  # 0 is the optimizer's own, and the others are those of its groups
+    rule: Rule
+    options: Options
+    settings: dict[str, Any]  # those that its groups give
+    labels: tuple[str, ...]  # of the groups that gave them
+    memberships: tuple[Membership, ...]  # in the optimizer, and in its group's optimizer
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Everything about one variable that is fixed when the optimizer is built."""
+    """Everything about one variable that is fixed when it arrives.
+
+    A complex variable has the shape and dtype of its pairs of reals.
+    """
 
     index: int
     path: str
     shape: tuple[int, ...]
     dtype: tf.DType
     kernel: Kernel
-    settings: dict[str, Any]  # those that its groups give
-    groups: tuple[str, ...]  # the labels of the groups that gave them
+    terms: Terms
+    is_complex: bool
     state_dtype: str
     lazy: bool
     skip_zero_rows: bool
@@ -109,6 +123,22 @@ class Layout:
             arrays[quantizer_of(name)] = ArraySpec(quantizer_state.SHAPE, tf.int64)
         return arrays
 
+    @property
+    def cuts(self) -> dict[str, list[int]]:
+        """What gives the arrays their meaning, beyond their shapes."""
+        grouped = self.state_dtype == "int8" and bool(self.kernel.slots)
+        cuts = {
+            "gate_block": self.gate_block,
+            "int8_runs": (self.geometry.cols, self.geometry.run) if grouped else None,
+            "axes": self.kernel.axes,
+        }
+        return {name: list(pair) for name, pair in cuts.items() if pair}
+
+    @functools.cached_property
+    def rounds_at_random(self) -> bool:
+        dtypes = [self.dtype, *(array.dtype for array in self.arrays.values())]
+        return self.state_dtype != "float32" or tf.float16 in dtypes or tf.bfloat16 in dtypes
+
     @functools.cached_property
     def rule_arrays(self) -> tuple[str, ...]:
         """The names of the arrays that every call of a native op takes."""
@@ -125,14 +155,14 @@ def _qspec_options(kernel: Kernel) -> dict[str, str]:
     return found | {WEIGHT: "param_qspec", AVERAGE: "ema_qspec"}
 
 
-def check_qspecs(rule: Rule, options: Options) -> None:
+def check_qspecs(rule: Rule, options: Options, groups: Sequence[grouping.Group]) -> None:
     """Raises if a simulated format is given for a moment that the rule does not have."""
     for name, moment in (("mean_qspec", "first moment"), ("var_qspec", "second moment")):
         if getattr(options, name) is None:
             continue
         if options.state_dtype == "int8":
             raise ValueError(f"`{name}` cannot be simulated in the format of state_dtype='int8'.")
-        rules = [rule, *(rule_with(rule, grouping.settings_of(group)) for group in options.groups)]
+        rules = [rule, *(rule_with(rule, grouping.settings_of(group)) for group in groups)]
         if not any(name in _qspec_options(each.kernel((1,))).values() for each in rules):
             raise ValueError(
                 f"`{name}` is given, but with these settings {type(rule).__name__} keeps no "
@@ -160,39 +190,14 @@ def rule_with(rule: Rule, settings: dict[str, Any]) -> Rule:
     return dataclasses.replace(rule, **changes) if changes else rule
 
 
-def lay_out(
-    variables: Sequence[Any], rule: Rule, options: Options, selection: Selection
-) -> list[Layout]:
-    settings: list[dict[str, Any]] = [{} for _ in variables]
-    labels: list[list[str]] = [[] for _ in variables]
-    for group, positions in zip(options.all_groups, selection.groups, strict=True):
-        given, label = grouping.settings_of(group), grouping.label_of(group)
-        for index in positions:
-            if not given.keys() <= settings[index].keys():
-                labels[index].append(label)
-            settings[index] = given | settings[index]
-    for index in selection.no_decay:
-        settings[index]["weight_decay"] = 0.0
-    return [
-        _lay_out_one(index, variable, rule, options, settings[index], tuple(labels[index]))
-        for index, variable in enumerate(variables)
-    ]
-
-
-def _lay_out_one(
-    index: int,
-    variable: Any,
-    rule: Rule,
-    options: Options,
-    settings: dict[str, Any],
-    labels: tuple[str, ...],
-) -> Layout:
+def lay_out(index: int, variable: Any, terms: Terms) -> Layout:
     path, dtype = views.path_of(variable), tf.as_dtype(variable.dtype)
     if dtype not in _WEIGHT_DTYPES:
-        raise ValueError(f"Variable '{path}' is {dtype.name}; only real floats can be trained.")
+        raise ValueError(f"Variable '{path}' is {dtype.name}; only floats can be trained.")
     if not tf.TensorShape(variable.shape).is_fully_defined():
         raise ValueError(f"Variable '{path}' has no fixed shape: {variable.shape}.")
-    shape = tuple(variable.shape)
+    is_complex, options, settings = dtype.is_complex, terms.options, terms.settings
+    shape, dtype = tuple(variable.shape) + (2,) * is_complex, dtype.real_dtype
     takes_gradient = bool(getattr(variable, "overwrite_with_gradient", False))
     rank = 0 if takes_gradient or 0 in shape else len(shape)  # for the purpose of rows and blocks
     packed_gate = options.gated and rank > 0 and _has_packed_gate(variable, path)
@@ -211,9 +216,11 @@ def _lay_out_one(
         path=path,
         shape=shape,
         dtype=dtype,
-        kernel=Kernel("", ()) if takes_gradient else rule_with(rule, settings).kernel(shape),
-        settings=settings,
-        groups=labels,
+        kernel=Kernel("", (), ())
+        if takes_gradient
+        else rule_with(terms.rule, settings).kernel(shape),
+        terms=terms,
+        is_complex=is_complex,
         state_dtype=state_dtype,
         lazy=lazy,
         skip_zero_rows=lazy and "lazy" in settings,

@@ -29,6 +29,11 @@ def initial(spec: QuantizeSpec) -> np.ndarray:
     return np.array(State(0, spec.emax), np.int64)
 
 
+def started(packed: tf.Tensor, spec: QuantizeSpec) -> tf.Tensor:
+    """All zeros, which no real state is, stand for the first one."""
+    return tf.where(packed[State._fields.index("interval")] == 0, initial(spec), packed)
+
+
 def unpack(packed: tf.Tensor) -> State:
     # tf.unstack would bring int64 values from a GPU to the host.
     return State(*(packed[k] for k in range(SHAPE[0])))

@@ -29,10 +29,10 @@ def absorb(key: tf.Tensor, value: tf.Tensor | int) -> tf.Tensor:
 
 
 def noise(
-    seed: int, step: tf.Tensor, variable: int, stream: int, shape: tf.TensorShape
+    seed: int, step: tf.Tensor, variable: tf.Tensor, stream: int, shape: tf.TensorShape
 ) -> tf.Tensor:
     """One word for each element of an array."""
     key = absorb(mix(tf.constant(seed, tf.int64)), tf.cast(step, tf.int64))
-    key = absorb(absorb(key, variable), stream)
+    key = absorb(absorb(key, tf.cast(variable, tf.int64)), stream)
     index = tf.range(shape.num_elements(), dtype=tf.int64)
     return tf.reshape(word(key + word(index) * GOLDEN), shape)

@@ -1,14 +1,16 @@
 """Reads and writes a member's arrays as full-precision tensors."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_optim._backends.call import Member
 from tf_optim._rules.base import Slot, Tensors
 from tf_optim._state import codecs
-from tf_optim._state.layout import Layout, ranges_of
+from tf_optim._state.geometry import Geometry
+from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, ROW_MOMENT, Layout, ranges_of
+from tf_optim._state.member import Member
 
 Noise = Callable[[], tf.Tensor]  # called only if the format needs rounding
 Mask: TypeAlias = tf.Tensor | None  # broadcasts to the variable's shape; None is everything
@@ -41,12 +43,37 @@ def encode_slot(x: tf.Tensor, slot: Slot, layout: Layout, noise: Noise) -> Tenso
     return {slot.name: codes, ranges_of(slot.name): ranges}
 
 
+def filled(slot: Slot, layout: Layout, name: str) -> tf.Tensor:
+    """One of a slot's arrays at its first value. All its elements are equal, so one is encoded."""
+    single = dataclasses.replace(layout, shape=(1,), gate_block=None)
+    value = tf.constant([slot.fill], layout.compute_dtype)
+    code = encode_slot(value, slot, single, nearest(single))[name]
+    return tf.broadcast_to(tf.reshape(code, []), layout.arrays[name].shape)
+
+
+def decode_slot(arrays: Mapping[str, Any], slot: Slot, geometry: Geometry) -> tf.Tensor:
+    value = tf.convert_to_tensor(arrays[slot.name])
+    if value.dtype != tf.uint8:
+        return value
+    ranges = tf.convert_to_tensor(arrays[ranges_of(slot.name)])
+    return codecs.decode_int8(value, ranges, slot.signed, geometry)
+
+
 def read_slot(member: Member, slot: Slot) -> tf.Tensor:
-    layout, value = member.layout, tf.convert_to_tensor(member.arrays[slot.name])
-    if value.dtype == tf.uint8:
-        ranges = tf.convert_to_tensor(member.arrays[ranges_of(slot.name)])
-        value = codecs.decode_int8(value, ranges, slot.signed, layout.geometry)
-    return tf.cast(value, layout.compute_dtype)
+    layout = member.layout
+    return tf.cast(decode_slot(member.arrays, slot, layout.geometry), layout.compute_dtype)
+
+
+def decoded(arrays: Mapping[str, Any], layout: Layout) -> Tensors:
+    """The slots, moments and average among a variable's arrays, in full precision."""
+    slots = [slot for slot in layout.kernel.slots if slot.name in arrays]
+    values = {slot.name: decode_slot(arrays, slot, layout.geometry) for slot in slots}
+    values |= {
+        n: tf.convert_to_tensor(arrays[n])
+        for n in (ROW_MOMENT, COLUMN_MOMENT, AVERAGE)
+        if n in arrays
+    }
+    return {name: tf.cast(value, layout.compute_dtype) for name, value in values.items()}
 
 
 def write(variable: tf.Variable, value: tf.Tensor, mask: Mask) -> tf.Tensor:

@@ -1,301 +1,425 @@
-"""An optimizer without a front end: its settings, its state and its step."""
+"""An optimizer without a front end: its buckets, and what they share."""
 
 import collections
 import contextlib
 import dataclasses
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
-import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends import choice
-from tf_optim._backends.call import Member
-from tf_optim._base import scalars, views
-from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Rule, Tensors
-from tf_optim._spec import grouping
-from tf_optim._spec.options import Options
-from tf_optim._state.layout import Layout, check_qspecs, lay_out, rule_with
-from tf_optim._step import gradients, inheritance, manifest, replicas, selection, state
+from tf_optim._backends.call import Settings
+from tf_optim._backends.choice import Choice
+from tf_optim._backends.hooks import Hooks
+from tf_optim._base import checks, compat, replicas, scalars, views
+from tf_optim._rules.recipe import Recipe
+from tf_optim._spec.grouping import Match
+from tf_optim._state import ledger, saving, scales, state, storage
+from tf_optim._state.archive import Archive, Claim
+from tf_optim._state.layout import Layout, lay_out
+from tf_optim._state.member import Member
+from tf_optim._state.snapshot import Manifest, Snapshot
+from tf_optim._state.state import State
+from tf_optim._step import buckets, gradients, step
+from tf_optim._step.buckets import Bucket
+from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
-from tf_optim._step.rates import NOT_SET, Overrides, Rates
-from tf_optim._step.step import Step
-from tf_optim._step.store import LEARNING_RATE, Initial, Store
+from tf_optim._step.remembered import Remembered
+from tf_optim._step.terms import Memberships, Rulebook
+from tf_optim._step.turn import Clock, Turn
 
 
-class Host(Protocol):
+class Host(state.Maker, Protocol):
     """What a front end does for its engine."""
-
-    def _new_variable(
-        self, name: str, initial: Initial, shape: tuple[int, ...], dtype: tf.DType
-    ) -> tf.Variable: ...
 
     def _variable_scope(self) -> contextlib.AbstractContextManager[Any]:
         """The scope of the strategy in which the optimizer was made, unless one is active."""
 
     def _update_counter(self) -> tf.Variable: ...
 
-    def _rate_source(self) -> Any:
-        """The optimizer's rate: a variable, a schedule or a function."""
-
-    def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor: ...
-
     def _expects_overflow(self) -> bool:
         """Whether float16 gradients or a loss scaler are in use."""
 
 
 class Engine:
-    def __init__(self, host: Host, rule: Rule, options: Options, learning_rate: Any) -> None:
-        self._host, self._first_rate = host, learning_rate
-        self._check(rule, options)
-        self.rule, self.options = rule, options
-        self.store = Store(rule)
-        self.exclusions = selection.Exclusions()
-        self.selection: selection.Selection | None = None  # may come from a config
-        self.members: list[Member] = []
-        self.overrides = Overrides([])
-        self.backend_in_use: str | None = None
-        self.backend_cache: dict[str, Any] = {}
-        self._scalars: dict[str, tf.Variable] = {}
-        self._positions: dict[str, int] = {}
-        self._positions_by_id: dict[int, int] = {}
-        self._replicas: dict[int, state.Replica] = {}
-        self._queued_scales: list[tuple[grouping.Match, float]] = []
+    def __init__(self, host: Host, recipe: Recipe) -> None:
+        self._host, self.recipe = host, recipe
+        self.rulebook = Rulebook(recipe)
+        self._state = State(host)
+        self.archive = Archive(self._state, lambda: self.rulebook.recipes)
+        self.buckets: list[Bucket] = []
+        self.remembered: Remembered | None = None
+        self.running = Running()
+        self.choices: dict[int, Choice] = {}  # by bucket: that of its latest step, or its first
+        self.lock = threading.RLock()
+        self._places: dict[int, tuple[int, int]] = {}  # bucket and row, by the variable's id
         self._reported_missing: set[int] = set()
         self._overflow_at_build = False
-        scheduled = scalars.is_schedule(learning_rate) or any(
-            map(grouping.has_schedule, options.groups)
-        )
-        if scheduled and options.micro_steps > 1:
-            warnings.warn(
-                f"With gradient_accumulation_steps={options.micro_steps}, tf_optim gives a "
-                "schedule the number of updates, where Keras gives it the number of micro-steps.",
-                stacklevel=4,
-            )
+        self._listen()
 
-    def _check(self, rule: Rule, options: Options) -> None:
-        for name, value in (vars(rule) | vars(options)).items():
-            if name != "lr_factor" and scalars.is_schedule(value):
-                raise ValueError(
-                    f"`{name}` takes no schedule. To change it while training, pass a "
-                    f"`tf.Variable` or a function without arguments. Received: {value!r}"
-                )
-        rule.check(self._first_rate, options)
-        for group in options.groups:
-            rule_with(rule, grouping.settings_of(group))
-        check_qspecs(rule, options)
+    # State
+
+    @property
+    def state(self) -> State:
+        """What is shared waits for its first use, since an OptimizerV2 may enter its scope late."""
+        if not self._state.shared:
+            with self._creating():
+                self._state.share(state.ITERATIONS, *_zeroable(self._host._update_counter()))
+                self._share_rates()
+                for name, value in state.COUNTERS.items():
+                    self._state.create_shared(name, value)
+                self._create_tuners()
+        return self._state
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._state.shared)
 
     @property
     def built(self) -> bool:
-        return bool(self.members)
+        return bool(self.buckets)
 
     @property
-    def scalars(self) -> dict[str, tf.Variable]:
-        self.create_scalars()
-        return self._scalars
+    def is_traced(self) -> bool:
+        return self.archive.traced
 
-    def create_scalars(self) -> None:
-        """This waits for their first use, since an OptimizerV2 may enter its scope late."""
-        if not self._scalars:
-            with tf.init_scope(), self._host._variable_scope():
-                self._create_scalars()
+    def settled(self) -> State:
+        """The state, for a use that needs each variable to have its own."""
+        self.archive.settle()
+        return self.state
 
-    def _create_scalars(self) -> None:
-        counter, rate = self._host._update_counter(), self._host._rate_source()
-        if views.is_variable(rate):
-            self.store.add(LEARNING_RATE, views.unwrap(rate))
-        tuner = self.rule.initial_scalars(self._first_rate)
-        values = state.COUNTERS | {state.TUNER + name: value for name, value in tuner.items()}
-        self._scalars = {state.ITERATIONS: self.store.add(state.ITERATIONS, counter)}
-        self._scalars |= state.create_scalars(self.store, self._host._new_variable, values, counter)
+    @contextlib.contextmanager
+    def _creating(self) -> Iterator[None]:
+        with self.lock, compat.outside_traces(), self._host._variable_scope():
+            yield
+
+    def _share_rates(self) -> None:
+        for number, recipe in enumerate(self.rulebook.recipes):
+            name, rate = state.of_recipe(number, state.LEARNING_RATE), recipe.owner._rate_variable()
+            if rate is None:
+                self._state.unshare(name)
+            else:
+                self._state.share(name, rate)
+
+    def _create_tuners(self) -> None:
+        for number, recipe in enumerate(self.rulebook.recipes):
+            for name, value in recipe.rule.initial_scalars(recipe.first_rate).items():
+                name = state.of_recipe(number, state.TUNER + name)
+                if name not in self._state.shared:
+                    self._state.create_shared(name, value)
+
+    def setting_variables(self) -> list[tf.Variable]:
+        """The variables that settings are read from, which are not part of the state."""
+        values = []
+        for recipe in self.rulebook.recipes:
+            values += [*map(recipe.get, recipe.names()), *recipe.variables.values()]
+            values += [group.learning_rate for group in recipe.options.groups]
+        return [views.unwrap(value) for value in values if views.is_variable(value)]
+
+    def arrays(self) -> dict[str, tf.Variable]:
+        return saving.arrays(self.state, self.archive)
+
+    def manifest(self) -> Manifest:
+        return saving.describe(
+            self._state, self.archive, self.rulebook.recipes, self.rulebook.patterns
+        )
+
+    def load(self, saved: Snapshot, restore: compat.Restore | None = None) -> None:
+        self.state  # noqa: B018 (creates what is shared)
+        with self._creating():
+            self.archive.hand_over = restore.add_ops if restore else lambda ops: False
+            claim = self.archive.load(saved)
+            # Saved state knows its variables better than a config does.
+            if self.built and self._trusts(saved.patterns):
+                pairs = zip(self._state.members, claim.records, strict=True)
+                known = [(r and r.memberships) or m.layout.terms.memberships for m, r in pairs]
+                with contextlib.suppress(_FixedError):
+                    self._lay_out_again(self.rulebook, known)
+
+    def reset(self, match: Match | None) -> None:
+        members = self.settled().members
+        chosen = None if match is None else match.selects([m.source for m in members], self.built)
+        self.archive.forget(match)
+        self._state.reset(None if chosen is None else [members[k] for k in sorted(chosen)])
+
+    def set_lr_scale(self, match: Match, value: Any) -> None:
+        members = self.settled().members if self.built else []
+        stored = ledger.encode_scale(value)
+        if tf.executing_eagerly() or checks.is_number(value):
+            request = scales.Request(match, [], float(stored))
+            self.archive.requests = scales.added(self.archive.requests, request)
+        elif not members:
+            raise ValueError("Build the optimizer before a traced `set_lr_scale` with a tensor.")
+        if tf.distribute.get_replica_context() and tf.distribute.has_strategy():
+            members = [m for bucket in self.buckets for m in bucket.local().members]
+        chosen = match.selects([member.source for member in members], self.built)
+        entries = {members[k]: {ledger.LR_SCALES: stored} for k in chosen}
+        self._state.execute(self._state.write_entries(entries))
+
+    # Settings
+
+    def _listen(self) -> None:
+        for recipe in self.rulebook.recipes:
+            recipe.users.add(self)
+
+    def refresh(self) -> None:
+        """Takes up changed settings. Once there is state, only those that leave it as it is."""
+        rulebook, members = Rulebook(self.recipe), self._state.members
+        for number, recipe in enumerate(rulebook.recipes):
+            shapes = {n: v.shape for n, v in recipe.rule.initial_scalars(1.0).items()}
+            kept = {n: tuple(v.shape) for n, v in self._state.tuner(number).items()}
+            if kept and kept != shapes:
+                raise _FixedError
+        known = [member.layout.terms.memberships for member in members]
+        if members and rulebook.selectors != self.rulebook.selectors:
+            known = rulebook.resolve([member.source for member in members], warn=True)
+        self._lay_out_again(rulebook, known)
+        self._listen()
+        if self.has_state:
+            with self._creating():
+                self._share_rates()
+                self._create_tuners()
+
+    def _lay_out_again(self, rulebook: Rulebook, memberships: Sequence[Memberships]) -> None:
+        members = []
+        for member, own in zip(self._state.members, memberships, strict=True):
+            layout = lay_out(member.layout.index, member.source, rulebook.terms(own))
+            if _kept(layout) != _kept(member.layout):
+                raise _FixedError
+            members.append(dataclasses.replace(member, layout=layout))
+        remade = [
+            Bucket(
+                rulebook.recipes[old.terms.recipe], [members[m.layout.index] for m in old.members]
+            )
+            for old in self.buckets
+        ]
+        self.choices = {k: bucket.runner()[0] for k, bucket in enumerate(remade)}
+        self._state.enrol(members)
+        self.rulebook, self.buckets = rulebook, remade
+
+    def _trusts(self, patterns: Any) -> bool:
+        """Whether memberships that were resolved from these patterns hold here."""
+        remembered = self.remembered
+        return remembered is not None and patterns == remembered.patterns == self.rulebook.patterns
+
+    # Variables
+
+    def unknown(self, variables: Sequence[Any]) -> list[Any]:
+        others = [variable for variable in variables if id(variable) not in self._places]
+        return [variable for variable in others if self._state.find(variable) is None]
+
+    def admit(self, variables: Sequence[Any]) -> None:
+        """Creates the state of those that are new, as new buckets. The others keep theirs."""
+        with self.lock:
+            new = self.unknown(variables)
+            _refuse_repeats([views.key_of(variable) for variable in variables], variables)
+            if not new:
+                return
+            counter = self.settled().shared[state.ITERATIONS]
+            with self._creating():
+                replicas.check_placement([views.unwrap(variable) for variable in new], counter)
+                claim = self.archive.claim(new)
+                terms = map(self.rulebook.terms, self._memberships(new, claim, warn=not self.built))
+                first = len(self._state.members)
+                layouts = [
+                    lay_out(first + k, *pair) for k, pair in enumerate(zip(new, terms, strict=True))
+                ]
+                members = self._add_buckets(new, layouts, self.archive.entries(new, layouts, claim))
+                self._overflow_at_build |= self._host._expects_overflow()
+                self.archive.fill(members, claim, members, restart=False).give()
+
+    def _memberships(self, variables: Sequence[Any], claim: Claim, warn: bool) -> list[Memberships]:
+        known: dict[int, Memberships] = {}
+        if self.remembered is not None and self._trusts(self.remembered.patterns):
+            known = self.remembered.recall(variables, is_first=not self.built)
+        if self.archive.loaded is not None and self._trusts(self.archive.loaded.patterns):
+            known |= {k: r.memberships for k, r in enumerate(claim.records) if r and r.memberships}
+        found = self.rulebook.resolve(variables, warn and not known)
+        return [known.get(k, own) for k, own in enumerate(found)]
+
+    def _add_buckets(
+        self, variables: Sequence[Any], layouts: Sequence[Layout], entries: Sequence[Any]
+    ) -> list[Member]:
+        kinds: dict[Hashable, list[Any]] = collections.defaultdict(list)
+        for row in zip(variables, layouts, entries, strict=True):
+            kinds[buckets.kind_of(*row[:2])].append(row)
+        # A backend that was asked for and is missing raises here, before anything is made.
+        chosen = [
+            buckets.backend_for(views.unwrap(v).device, layout)
+            for (v, layout, _), *_ in kinds.values()
+        ]
+        made = [self._state.add_bucket(*zip(*rows, strict=True)) for rows in kinds.values()]
+        self._state.enrol(member for members in made for member in members)
+        for members, choice in zip(made, chosen, strict=True):
+            number = len(self.buckets)
+            self.choices[number] = choice
+            self.buckets = [
+                *self.buckets,
+                Bucket(self.rulebook.recipes[members[0].layout.terms.recipe], members),
+            ]
+            self._places |= {id(member.source): (number, member.row) for member in members}
+        return self._state.members[-len(variables) :]
+
+    def place_of(self, variable: Any) -> tuple[int, int]:
+        """A variable's bucket and row."""
+        if id(variable) in self._places:
+            return self._places[id(variable)]
+        member = self._state.find(variable)
+        if member is None and not self.built:
+            raise ValueError("The optimizer is not built yet. Call `build(variables)` or train.")
+        if member is None:
+            raise ValueError(
+                f"Unknown variable '{views.path_of(variable)}': the optimizer has no state for it. "
+                "Pass it to `build`, or take a step with it."
+            )
+        return self._places[id(member.source)]
+
+    def member(self, variable: Any) -> Member:
+        self.archive.settle()
+        number, row = self.place_of(variable)
+        return self.buckets[number].members[row]
+
+    def read(self, variable: Any) -> dict[str, tf.Tensor]:
+        """A variable's decoded state, also while that is loaded and waits for it."""
+        self.archive.settle()
+        record = self.archive.record_of(variable) if self.unknown([variable]) else None
+        if record is None:
+            member = self.member(variable)
+            extras = {name: tf.convert_to_tensor(extra) for name, extra in member.extras.items()}
+            return storage.decoded(member.arrays, member.layout) | extras
+        (memberships,) = self._memberships([variable], Claim([record], set(), True), warn=False)
+        layout = lay_out(0, variable, self.rulebook.terms(memberships))
+        return storage.decoded(self.archive.preview(record, layout), layout)
+
+    # Steps
 
     @property
     def skips_nonfinite(self) -> bool:
-        wanted = self.options.skip_nonfinite
-        if wanted != "auto":
-            return bool(wanted)
-        tunes = self.rule.sums_pass == "measure"
+        options = self.recipe.options
+        if options.skip_nonfinite != "auto":
+            return bool(options.skip_nonfinite)
+        tunes = any(recipe.rule.sums_pass == "measure" for recipe in self.rulebook.recipes)
         overflow = self._overflow_at_build or self._host._expects_overflow()
-        return bool(self.options.global_clipnorm) or tunes or overflow
+        return bool(options.global_clipnorm) or tunes or overflow
 
-    @tf.autograph.experimental.do_not_convert
-    def build(self, variables: Sequence[Any]) -> None:
-        """Creates the state, or if that exists, checks that it covers `variables`."""
-        if self.built:
-            self.positions(variables)
-            return
-        if not variables:
-            return
-        keys = [_key(variable) for variable in variables]
-        _refuse_repeats(keys, variables)
-        with tf.init_scope(), self._host._variable_scope():
-            counter = self.scalars[state.ITERATIONS]
-            replicas.check_placement([views.unwrap(v) for v in variables], counter)
-            chosen = self.selection
-            if chosen is None or not chosen.fits(variables, self.options):
-                chosen = selection.resolve(variables, self.options, self.exclusions)
-            layouts = lay_out(variables, self.rule, self.options, chosen)
-            self.backend_in_use = self._choose_backend(variables, layouts)
-            self.store.begin_build(self.rule, layouts)
+    def summed(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+        """The gradients of all replicas together."""
+        replicas.check_context(self._state.members[0].variable)
+        if replicas.count() == 1:
+            return list(grads)
+        given = {
+            k: gradients.as_tensor(g, variables[k]) for k, g in enumerate(grads) if g is not None
+        }
+        largest = [self.member(variables[k]).layout.takes_gradient for k in given]
+        totals = dict(zip(given, replicas.combine(list(given.values()), largest), strict=True))
+        return [totals.get(k) for k in range(len(grads))]
 
-            factory = self._host._new_variable
-            scales = {state.LR_SCALES: np.full(len(variables), NOT_SET)}
-            self._scalars |= state.create_scalars(self.store, factory, scales, counter)
-            pairs = zip(variables, layouts, strict=True)
-            self.members = [state.create_member(self.store, factory, *pair) for pair in pairs]
-            self.selection, self.overrides = chosen, Overrides(layouts)
-            self._positions = {key: index for index, key in enumerate(keys)}
-            self._positions_by_id = {id(variable): k for k, variable in enumerate(variables)}
-            self._overflow_at_build = self._host._expects_overflow()
-            while self._queued_scales:
-                self.set_lr_scale(*self._queued_scales.pop(0), everywhere=True)
-            if self.store.inherited is not None:
-                inheritance.fill(self.members, self.store.inherited)
-                self.store.inherited = None
-
-    def _choose_backend(self, variables: Sequence[Any], layouts: Sequence[Layout]) -> str:
-        pairs = zip(variables, layouts, strict=True)
-        kinds = {(views.unwrap(v).device, layout.dtype) for v, layout in pairs}
-        return min(choice.choose(self.options.backend, *kind).name for kind in kinds)
-
-    def reconfigure(self, rule: Rule, options: Options) -> None:
-        """Changes settings. Once the state exists, only those that leave it as it is."""
-        self._check(rule, options)
-        layouts = None
-        chosen = self.selection if _selectors(options) == _selectors(self.options) else None
-        if self.built:
-            variables = [member.source for member in self.members]
-            if chosen is None:
-                chosen = selection.resolve(variables, options, self.exclusions)
-            layouts = lay_out(variables, rule, options, chosen)
-        described = manifest.describe(rule, layouts)
-        if self._scalars and described != self.store.manifest:
-            raise ValueError("This setting decides which state is kept, so it cannot change now.")
-        self.rule, self.options, self.store.manifest = rule, options, described
-        self.selection, self.backend_cache = chosen, {}
-        if layouts is not None:
-            pairs = zip(self.members, layouts, strict=True)
-            self.members = [dataclasses.replace(m, layout=layout) for m, layout in pairs]
-            self.overrides, self._replicas = Overrides(layouts), {}
-
-    def positions(self, variables: Sequence[Any]) -> list[int]:
-        if not self.built:
-            raise ValueError("The optimizer is not built yet. Call `build(variables)` or train.")
-        found = [self._positions_by_id.get(id(variable), -1) for variable in variables]
-        for k, variable in enumerate(variables):
-            if found[k] < 0:
-                found[k] = self._positions.get(_key(variable), -1)
-            if found[k] < 0:
-                raise ValueError(
-                    f"Unknown variable '{views.path_of(variable)}': the optimizer was built "
-                    "for other variables. Build it with all of them first, or use a new optimizer. "
-                    "To unfreeze layers later, start them at `lr_scale=0` and use `set_lr_scale`."
-                )
-        _refuse_repeats(found, variables)
-        return found
-
-    def member(self, variable: Any) -> Member:
-        return self.members[self.positions([variable])[0]]
-
-    def replica(self) -> state.Replica:
-        """The running replica's view, or outside a replica the first one's."""
-        key = id(views.local(self.scalars[state.ITERATIONS]))
-        if key not in self._replicas:
-            self._replicas[key] = state.Replica(self.members, self.scalars).local()
-        return self._replicas[key]
-
-    @tf.autograph.experimental.do_not_convert  # it takes seconds, and finds nothing to convert
     def step(
         self,
         grads: Sequence[Any],
         variables: Sequence[Any],
-        *,
-        summed: bool = False,
         scaling: LossScaling | None = None,
+        divisor: float = 1.0,
+        hooks: Hooks | None = None,
     ) -> None:
-        """`summed` says that the caller has already combined the replicas' gradients."""
-        if len(grads) != len(variables):
-            raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
-        given = self._drop_missing(dict(zip(self.positions(variables), grads, strict=True)))
-        weight = self.members[0].weight
-        replicas.check_context(weight)
-        if not summed and replicas.count() > 1:
-            largest = [self.members[index].layout.takes_gradient for index in given]
-            given = dict(zip(given, replicas.combine(list(given.values()), largest), strict=True))
-        if replicas.is_bystander(weight):
+        """Takes gradients that are summed over the replicas, of variables that were admitted."""
+        shared = self.settled().shared
+        replicas.check_context(self._state.members[0].variable)
+        own = [bucket.local() for bucket in self.buckets]
+        by_bucket = self._sorted_into_buckets(own, grads, variables)
+        if replicas.is_bystander(self._state.members[0].variable):
             return
-        step = Step(self, self.replica(), given, scaling)
-        self.backend_in_use = min((b.name for _, b in step.batches), default=self.backend_in_use)
-        step.run()
+        self.archive.traced |= not tf.executing_eagerly()
+        if not compat.in_export():
+            self.choices |= {k: bucket.runner()[0] for k, bucket in enumerate(own)}
+        tuners = {
+            number: {name: views.local(v) for name, v in self._state.tuner(number).items()}
+            for number, recipe in enumerate(self.rulebook.recipes)
+            if recipe.rule.sums_pass == "measure"
+        }
+        counters = {name: views.local(shared[name]) for name in (state.ITERATIONS, *state.COUNTERS)}
+        guarded = self.skips_nonfinite or scaling is not None
+        common = step.Shared(
+            self.recipe.options, counters, tuners, guarded, scaling, divisor, hooks, self.running
+        )
+        # Threads take turns. Replicas must not, since a hook may wait for the others.
+        with self.lock if replicas.count() == 1 else contextlib.nullcontext():
+            step.run(own, by_bucket, common)
 
-    def _drop_missing(self, offered: dict[int, Any]) -> dict[int, Any]:
-        given, missing = {}, set()
-        for index, gradient in offered.items():
-            layout = self.members[index].layout
+    def _sorted_into_buckets(
+        self, own: Sequence[Bucket], grads: Sequence[Any], variables: Sequence[Any]
+    ) -> list[list[Any]]:
+        known = self._places
+        places = [known.get(id(variable)) or self.place_of(variable) for variable in variables]
+        _refuse_repeats(places, variables)
+        by_bucket: list[list[Any]] = [[None] * len(bucket.members) for bucket in own]
+        missing = []
+        for (number, row), gradient in zip(places, grads, strict=True):
+            layout = own[number].members[row].layout
             if gradient is not None:
-                given[index] = gradients.checked(gradient, layout)
-            elif self.options.zero_grads and not layout.takes_gradient:
-                given[index] = tf.zeros(layout.shape, layout.dtype)
+                by_bucket[number][row] = gradients.prepared(gradient, layout)
+            elif self.recipe.options.zero_grads and not layout.takes_gradient:
+                by_bucket[number][row] = tf.zeros(layout.shape, layout.dtype)
             else:
-                missing.add(index)
-        if not missing <= self._reported_missing or not given:
-            paths = [self.members[index].layout.path for index in sorted(missing)]
-            if not given:
-                raise ValueError(f"No gradients provided for any variable: {paths}.")
-            self._reported_missing |= missing
+                missing.append(layout)
+        if len(missing) == len(variables):
+            raise ValueError(
+                f"No gradients provided for any variable: {[x.path for x in missing]}."
+            )
+        if not self._reported_missing.issuperset(layout.index for layout in missing):
+            self._reported_missing.update(layout.index for layout in missing)
             warnings.warn(
-                f"Gradients do not exist for variables {paths}, so they are left as they are. "
-                "Does the loss depend on them?",
+                f"Gradients do not exist for variables {[layout.path for layout in missing]}, so "
+                "they are left as they are. Does the loss depend on them?",
                 stacklevel=4,
             )
-        return given
+        return by_bucket
 
-    def rates(self, replica: state.Replica, iterations: tf.Tensor, tuned: Tensors) -> Rates:
-        def evaluate(rate: Any) -> Scalar:
-            if scalars.is_schedule(rate):
-                rate = self._host._call_schedule(rate, iterations)
-            return scalars.read(rate)
+    def next_turn(self, number: int) -> Turn:
+        """A bucket's part in the next update, as far as that is known before its gradients."""
+        bucket, shared = self.buckets[number].local(), self.settled().shared
+        turn = Turn(bucket, Clock.read(views.local(shared[state.ITERATIONS])))
+        tuner = {name: views.local(v) for name, v in self._state.tuner(bucket.terms.recipe).items()}
+        turn.tuned = step.read_tuner(bucket.recipe, tuner)
+        return turn
 
-        base = self.rule.base_rate(evaluate(self._host._rate_source()), tuned, evaluate)
-        base = self.overrides.base_rates(base, evaluate)
-        if self.options.decay:
-            base = base / (1 + self.options.decay * tf.cast(iterations, tf.float64))
-        scale = self.overrides.scales(replica.read(state.LR_SCALES))
-        return Rates(base, scale, scale * base)
-
-    def next_rates(self) -> np.ndarray:
-        """Each variable's rate in the next update."""
-        replica = self.replica()
-        tuned = replica.read_tuner()
-        return self.rates(replica, replica.read(state.ITERATIONS), tuned).rate.numpy()
-
-    def set_lr_scale(self, match: grouping.Match, value: Any, everywhere: bool = False) -> None:
-        if not self.built:
-            self._queued_scales.append((match, value))
-            return
-        chosen = np.zeros(len(self.members), bool)
-        chosen[selection.select(match, [member.source for member in self.members])] = True
-        variable = self.scalars[state.LR_SCALES]
-        if tf.distribute.get_replica_context() and tf.distribute.has_strategy() and not everywhere:
-            variable = views.local(variable)
-        replicas.assign(variable, scalars.select(chosen, value, tf.convert_to_tensor(variable)))
+    def apply_rule_alone(self, gradient: Any, variable: Any, rate: Any, decays: bool) -> tf.Tensor:
+        """The rule on one variable, for a wrapper that runs the step by itself."""
+        number, row = self.place_of(variable)
+        turn = self.next_turn(number)
+        call, member = turn.call(Settings()), turn.bucket.members[row]
+        # The rate replaces the optimizer's own, and the groups' settings still hold.
+        rate = (
+            turn.rates(rate).rate[row] if rate is not None and turn.recipe is self.recipe else None
+        )
+        weight_decay = call.settings.weight_decay if decays else 0.0
+        call = call._replace(settings=call.settings._replace(weight_decay=weight_decay))
+        start = tf.IndexedSlices([scalars.tensor(turn.clock.count)], [row])
+        member.ledger.variables[ledger.FIRST_STEPS].scatter_min(start)
+        return turn.apply_rule(member, gradient, call, rate)
 
 
-def _key(variable: Any) -> str:
-    if not views.is_variable(variable):
-        raise ValueError(f"The optimizer can only update variables. Received: {variable!r}")
-    return views.key_of(variable)
+class _FixedError(ValueError):
+    def __str__(self) -> str:
+        return (
+            "This setting decides which state is kept, or how it starts, so it cannot change now."
+        )
+
+
+def _kept(layout: Layout) -> Any:
+    """What cannot change while a variable has state."""
+    rule = layout.terms.rule
+    fixed = [getattr(rule, name) for name in rule.fixed]
+    return layout.arrays, layout.cuts, layout.packed_gate, layout.terms.recipe, rule.meaning, fixed
+
+
+def _zeroable(variable: tf.Variable) -> tuple[tf.Variable, state.Initial]:
+    return variable, lambda: tf.zeros([], variable.dtype)
 
 
 def _refuse_repeats(keys: Sequence[Any], variables: Sequence[Any]) -> None:
     if len(set(keys)) != len(keys):
         repeated = variables[keys.index(collections.Counter(keys).most_common(1)[0][0])]
         raise ValueError(f"Variable '{views.path_of(repeated)}' is listed twice.")
-
-
-def _selectors(options: Options) -> tuple[Any, ...]:
-    """The options on which a `Selection` depends."""
-    patterns = options.include_in_weight_decay, options.exclude_from_weight_decay
-    return options.groups, list(options.lr_map or {}), patterns

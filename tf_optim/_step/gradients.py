@@ -1,17 +1,32 @@
 """Turns what the user passes into what a backend takes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_optim._backends.call import SparseRows
+from tf_optim._base import scalars, views
+from tf_optim._base.scalars import Scalar
 from tf_optim._state.layout import Layout
 
 _NARROW_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
 
 
-def checked(gradient: Any, layout: Layout) -> tf.Tensor | tf.IndexedSlices:
+def prepared(gradient: Any, layout: Layout) -> tf.Tensor | SparseRows:
+    return _for_backend(_checked(gradient, layout))
+
+
+def as_tensor(gradient: Any, variable: Any) -> tf.Tensor | tf.IndexedSlices:
+    if isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.convert_to_tensor(gradient, dtype_hint=variable.dtype)
+
+
+def _checked(gradient: Any, layout: Layout) -> tf.Tensor | tf.IndexedSlices:
     """The gradient as a tensor or rows. Raises if it is known not to fit the variable."""
+    if layout.is_complex:
+        gradient = _as_pairs(gradient, layout)
     if isinstance(gradient, tf.IndexedSlices):
         return _checked_rows(gradient, layout)
     if not isinstance(gradient, tf.Tensor):
@@ -22,6 +37,16 @@ def checked(gradient: Any, layout: Layout) -> tf.Tensor | tf.IndexedSlices:
             f"but its gradient has shape {gradient.shape}."
         )
     return gradient if gradient.dtype is layout.dtype else _as_float(gradient, layout)
+
+
+def _as_pairs(gradient: Any, layout: Layout) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(_as_pairs(gradient.values, layout), gradient.indices)
+    dtype = tf.complex64 if layout.dtype == tf.float32 else tf.complex128
+    gradient = tf.convert_to_tensor(gradient, dtype_hint=dtype)
+    if not gradient.dtype.is_complex:
+        raise ValueError(f"'{layout.path}' is complex, but its gradient is {gradient.dtype.name}.")
+    return views.as_pairs(gradient)
 
 
 def _as_float(values: tf.Tensor, layout: Layout) -> tf.Tensor:
@@ -47,7 +72,7 @@ def _checked_rows(gradient: tf.IndexedSlices, layout: Layout) -> tf.IndexedSlice
     return tf.IndexedSlices(_as_float(values, layout), ids, gradient.dense_shape)
 
 
-def for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRows:
+def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRows:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     # top_k is a stable sort on every device, so repeated ids are always summed in one order.
@@ -55,3 +80,37 @@ def for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRow
     count = ids.shape[0] if ids.shape.rank and ids.shape[0] is not None else tf.size(ids)
     negated, order = tf.math.top_k(-ids, count)
     return SparseRows(gradient.values, -negated, tf.cast(order, tf.int64))
+
+
+def unscaled(gradients: Sequence[Any], variables: Sequence[Any], divisor: Scalar) -> list[Any]:
+    """Divides by a loss scale, but not what is a variable's next value."""
+    factor = 1 / divisor
+    return [
+        gradient
+        if getattr(variable, "overwrite_with_gradient", False)
+        else _scaled(gradient, factor)
+        for gradient, variable in zip(gradients, variables, strict=True)
+    ]
+
+
+def _scaled(gradient: Any, factor: Scalar) -> Any:
+    """A gradient of any kind, times a number. The product of a 16-bit one is float32."""
+    if gradient is None or (isinstance(factor, float) and factor == 1):
+        return gradient
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    gradient = tf.convert_to_tensor(gradient)
+    if gradient.dtype in _NARROW_FLOATS:
+        gradient = tf.cast(gradient, tf.float32)
+    return gradient * tf.cast(scalars.tensor(factor), gradient.dtype)
+
+
+def all_finite(gradients: Sequence[Any]) -> tf.Tensor:
+    """Whether this replica's gradients are finite."""
+    values = [
+        g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients if g is not None
+    ]
+    tensors = (tf.convert_to_tensor(each) for each in values)
+    reals = (views.as_pairs(each) if each.dtype.is_complex else each for each in tensors)
+    return tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in reals])

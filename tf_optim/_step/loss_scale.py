@@ -1,18 +1,18 @@
 """The state and the policy of dynamic loss scaling."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._base import checks, views
+from tf_optim._base import checks, replicas, views
 from tf_optim._base.scalars import Scalar
-from tf_optim._step import replicas
+from tf_optim._step import gradients
 
 
-@dataclasses.dataclass
-class Policy:
+@dataclasses.dataclass(frozen=True)
+class Policy(checks.Record):
     """The scale grows after `dynamic_growth_steps` finite steps in a row, unless that would make
     it infinite. It backs off, down to 1, after `backoff_steps` steps that are not finite, which
     need not be in a row. Either change clears both counts.
@@ -25,13 +25,11 @@ class Policy:
     backoff_steps: int = 1
 
     def __post_init__(self) -> None:
-        self.initial_scale = checks.number(
-            "initial_scale", self.initial_scale, above=0, at_most=float(tf.float32.max)
-        )
-        self.growth_ratio = checks.number("growth_ratio", self.growth_ratio, at_least=1)
-        self.backoff_ratio = checks.number("backoff_ratio", self.backoff_ratio, above=0, at_most=1)
+        self._check("initial_scale", checks.number, above=0, at_most=float(tf.float32.max))
+        self._check("growth_ratio", checks.number, at_least=1)
+        self._check("backoff_ratio", checks.number, above=0, at_most=1)
         for name in ("dynamic_growth_steps", "backoff_steps"):
-            setattr(self, name, checks.integer(name, getattr(self, name), at_least=1))
+            self._check(name, checks.integer, at_least=1)
 
 
 def usable(scale: tf.Tensor) -> tf.Tensor:
@@ -45,12 +43,15 @@ class DynamicScale(NamedTuple):
     good_steps: tf.Variable
     bad_steps: tf.Variable
 
-    def record(self, finite: tf.Tensor) -> None:
-        if replicas.is_bystander(self.scale):
-            return
-        policy = self.policy
-        variables = [views.local(variable) for variable in self[1:]]
-        scale, good, bad = map(tf.convert_to_tensor, variables)
+    def current(self) -> tf.Tensor:
+        """A scale that was zeroed is the first one."""
+        scale = tf.convert_to_tensor(views.local(self.scale))
+        return tf.where(scale == 0, self.policy.initial_scale, scale)
+
+    def after(self, finite: tf.Tensor) -> list[tuple[tf.Variable, tf.Tensor]]:
+        """This replica's variables, with their values after a step."""
+        policy, variables = self.policy, [views.local(variable) for variable in self[1:]]
+        scale, good, bad = self.current(), *map(tf.convert_to_tensor, variables[1:])
         good = (good + 1) * tf.cast(finite, good.dtype)
         bad += tf.cast(~finite, bad.dtype)
         grows, backs_off = good >= policy.dynamic_growth_steps, bad >= policy.backoff_steps
@@ -59,12 +60,23 @@ class DynamicScale(NamedTuple):
         scale = tf.where(grows & tf.math.is_finite(grown), grown, scale)
         keep = tf.cast(~(grows | backs_off), good.dtype)
         values = [tf.where(backs_off, reduced, scale), good * keep, bad * keep]
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value, read_value=False)
+        return list(zip(variables, values, strict=True))
 
 
 class LossScaling(NamedTuple):
     """What a loss-scaling wrapper adds to one step."""
 
     divisor: Scalar  # by which the gradients are still scaled
-    record: Callable[[tf.Tensor], None] | None  # takes whether the raw gradients were finite
+    dynamic: DynamicScale | None  # which the step adapts
+    # Whether every replica's raw gradients were finite, if they have since been changed.
+    finite: tf.Tensor | None = None
+
+
+def judged(scaling: LossScaling, raw: Sequence[Any], summed: bool) -> LossScaling:
+    """Records an overflow, before code that could hide it gets the gradients."""
+    if scaling.finite is not None:
+        return scaling
+    overflows = tf.cast(~gradients.all_finite(raw), tf.float32)
+    if not summed:
+        (overflows,) = replicas.combine([overflows], [False])
+    return scaling._replace(finite=overflows == 0)

@@ -4,22 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._state.layout import RULE_SETTINGS, Layout
 
-NOT_SET = -1.0  # in the variable that holds the scales given to `set_lr_scale`
-
 
 class Overrides:
-    """The groups' settings as vectors with one entry per variable."""
+    """The groups' settings as vectors with one entry for each variable of a bucket."""
 
     def __init__(self, layouts: Sequence[Layout]) -> None:
         self._numbers: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for name in ("lr_scale", "learning_rate", "weight_decay", *RULE_SETTINGS):
-            values = [layout.settings.get(name) for layout in layouts]
+            values = [layout.terms.settings.get(name) for layout in layouts]
             given = np.array([isinstance(value, float) for value in values])
             if given.any():
                 self._numbers[name] = (
@@ -28,11 +25,11 @@ class Overrides:
                 )
         # Each schedule is evaluated once, however many variables follow it.
         self._live_rates: dict[int, tuple[np.ndarray, Any]] = {}
-        for layout in layouts:
-            rate = layout.settings.get("learning_rate")
+        for row, layout in enumerate(layouts):
+            rate = layout.terms.settings.get("learning_rate")
             if rate is not None and not isinstance(rate, float):
                 entry = self._live_rates.setdefault(id(rate), (np.zeros(len(layouts), bool), rate))
-                entry[0][layout.index] = True
+                entry[0][row] = True
 
     def apply(self, name: str, default: Scalar) -> Scalar:
         if name not in self._numbers:
@@ -45,11 +42,8 @@ class Overrides:
             rates = scalars.select(given, evaluate(rate), rates)
         return rates
 
-    def scales(self, replacements: tf.Tensor) -> tf.Tensor:
-        return scalars.select(replacements < 0, self.apply("lr_scale", 1.0), replacements)
-
 
 class Rates(NamedTuple):
     base: Scalar
-    scale: tf.Tensor
-    rate: tf.Tensor
+    scale: Scalar
+    rate: Scalar

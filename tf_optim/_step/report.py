@@ -1,71 +1,103 @@
 """An optimizer's state, as people read it."""
 
-import tensorflow as tf
+import numpy as np
 
-from tf_optim._backends.call import Member
+from tf_optim._backends import hooks
 from tf_optim._base import scalars
 from tf_optim._spec import grouping
-from tf_optim._state import storage
-from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, ROW_MOMENT, Layout
-from tf_optim._step import state
+from tf_optim._state import state
+from tf_optim._state.layout import ArraySpec
+from tf_optim._state.member import Member
+from tf_optim._step import step
 from tf_optim._step.engine import Engine
 
 
-def decoded_state(member: Member) -> dict[str, tf.Tensor]:
-    values = {slot.name: storage.read_slot(member, slot) for slot in member.layout.kernel.slots}
-    for name in (ROW_MOMENT, COLUMN_MOMENT, AVERAGE):
-        if name in member.arrays:
-            value = tf.convert_to_tensor(member.arrays[name])
-            values[name] = tf.cast(value, member.layout.compute_dtype)
-    return values
+def next_rates(engine: Engine) -> dict[int, float]:
+    """Each variable's rate in the next update, by its position."""
+    return {
+        member.layout.index: float(rate)
+        for number, bucket in enumerate(engine.buckets)
+        for member, rate in zip(
+            bucket.members, np.array(engine.next_turn(number).rates().rate), strict=True
+        )
+    }
 
 
-def _state_format(layout: Layout) -> str:
+def backends(engine: Engine, overridden: list[str]) -> list[tuple[str, str | None]]:
+    """Each bucket's backend, and why it is not the native one."""
+    if overridden:
+        reason = f"the class overrides {', '.join(overridden)}"
+        return [(hooks.NAME, reason)] * len(engine.buckets)
+    return [(choice.name, choice.reason) for choice in engine.choices.values()]
+
+
+def _state_format(member: Member) -> str:
+    layout = member.layout
     words = [layout.state_dtype if layout.state_dtype != "float32" else layout.compute_dtype.name]
     words += ["factored"] * bool(layout.kernel.axes) + ["lazy"] * layout.lazy
     return ", ".join(words + ["gated"] * bool(layout.gate_block or layout.packed_gate))
 
 
-def summary(engine: Engine) -> str:
-    engine.positions([])
-    layouts = [member.layout for member in engine.members]
-    decay = engine.options.weight_decay
-    decay = 0.0 if decay is None else float(scalars.read(decay))
-    sizes = [sum(array.bytes for array in layout.arrays.values()) for layout in layouts]
-    rows = [("Variable", "Shape", "Matched", "Rate", "Decay", "State", "Bytes")]
-    rows += [
-        (
-            layout.path,
-            str(layout.shape),
-            "; ".join(layout.groups) or "-",
-            f"{rate:.4g}",
-            f"{layout.settings.get('weight_decay', decay):.4g}",
-            _state_format(layout),
-            f"{size:,}",
-        )
-        for layout, rate, size in zip(layouts, engine.next_rates(), sizes, strict=True)
+def _bytes(member: Member) -> int:
+    extras = [ArraySpec(tuple(v.shape), v.dtype) for v in member.extras.values()]
+    return sum(array.bytes for array in (*member.layout.arrays.values(), *extras))
+
+
+def summary(engine: Engine, overridden: list[str]) -> str:
+    if not engine.built:
+        raise ValueError("The optimizer is not built yet. Call `build(variables)` or train.")
+    members, rates, chosen = (
+        engine.settled().members,
+        next_rates(engine),
+        backends(engine, overridden),
+    )
+    recipes = engine.rulebook.recipes
+    decays = [
+        float(scalars.read(r.options.weight_decay if r.options.weight_decay is not None else 0.0))
+        for r in recipes
     ]
+    columns = {
+        "Variable": lambda m: m.layout.path,
+        "Shape": lambda m: str(tuple(m.source.shape)),
+        "Matched": lambda m: "; ".join(m.layout.terms.labels) or "-",
+        "Optimizer": lambda m: type(recipes[m.layout.terms.recipe].owner).__name__,
+        "Rate": lambda m: f"{rates[m.layout.index]:.4g}",
+        "Decay": lambda m: (
+            f"{m.layout.terms.settings.get('weight_decay', decays[m.layout.terms.recipe]):.4g}"
+        ),
+        "State": _state_format,
+        "Bytes": lambda m: f"{_bytes(m):,}",
+        "Backend": lambda m: chosen[engine.place_of(m.source)[0]][0],
+    }
+    # A column is left out where the last line says it all.
+    if len(recipes) == 1:
+        del columns["Optimizer"]
+    if {name for name, _ in chosen} == {"native"}:
+        del columns["Backend"]
+    rows = [list(columns), *([cell(member) for cell in columns.values()] for member in members)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    parameters = sum(layout.tensor_shape.num_elements() for layout in layouts)
-    total = (
-        f"{parameters:,} parameters, {sum(sizes):,} bytes of state "
-        f"({sum(sizes) / max(parameters, 1):.2f} each), {engine.backend_in_use} backend"
-    )
+    lines += [f"{name}, because {reason}" for name, reason in dict.fromkeys(chosen) if reason]
+    parameters = sum(member.layout.tensor_shape.num_elements() for member in members)
+    size, names = sum(map(_bytes, members)), " and ".join(sorted({name for name, _ in chosen}))
+    each = size / max(parameters, 1)
+    total = f"{parameters:,} parameters, {size:,} bytes of state ({each:.2f} each), {names} backend"
     return "\n".join([*lines, total])
 
 
 def logs(engine: Engine) -> dict[str, float]:
     """What a callback adds to the logs of `fit`. A group's rate is its variables' largest."""
-    values = {
-        name: float(engine.scalars[name].numpy()) for name in (state.GRAD_NORM, state.SKIPPED_STEPS)
-    }
+    shared, rulebook = engine.state.shared, engine.rulebook
+    values = {name: float(shared[name].numpy()) for name in (state.GRAD_NORM, state.SKIPPED_STEPS)}
     if not engine.built:
         return values
-    rates = engine.next_rates()
-    for group in engine.options.all_groups:
-        label = grouping.label_of(group)
-        own = [rates[m.layout.index] for m in engine.members if label in m.layout.groups]
+    rates = next_rates(engine)
+    for label in map(grouping.label_of, rulebook.groups):
+        own = [
+            rates[m.layout.index] for m in engine.state.members if label in m.layout.terms.labels
+        ]
         if own:
-            values[f"learning_rate/{label}"] = float(max(own))
-    return values | engine.rule.logs(engine.replica().read_tuner())
+            values[f"learning_rate/{label}"] = max(own)
+    for number, recipe in reversed(list(enumerate(rulebook.recipes))):
+        values |= recipe.rule.logs(step.read_tuner(recipe, engine.state.tuner(number)))
+    return values

@@ -1,65 +1,68 @@
 """What follows the fused update for some variables, on real updates only."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._backends.call import SKIP, UPDATE, Call, Member
+from tf_optim._backends.call import SKIP, UPDATE, Batch, Call, Gradient
 from tf_optim._backends.portable.work import Context
+from tf_optim._base import scalars, views
 from tf_optim._quantization import site
 from tf_optim._state import storage
 from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, WEIGHT, quantizer_of
+from tf_optim._state.member import Member
 
 
-def changes_weights(member: Member) -> bool:
-    """Whether the average must wait for this stage."""
-    qspecs = member.layout.qspecs
-    return member.constraint is not None or WEIGHT in qspecs or AVERAGE in qspecs
+def staged(members: Sequence[Member]) -> frozenset[int]:
+    """The rows whose average must wait for this stage."""
+    return frozenset(
+        member.row
+        for member in members
+        if member.source.constraint is not None
+        or (member.layout.qspecs and not member.layout.qspecs.keys().isdisjoint((WEIGHT, AVERAGE)))
+    )
 
 
-def _when(condition: Any, work: Callable[[], None]) -> None:
-    if isinstance(condition, tf.Tensor):
-        tf.cond(condition, work, lambda: None)
-    elif condition:
-        work()
+def finish(batch: Batch, gradients: Sequence[Gradient], call: Call, all_given: bool) -> None:
+    """Constrains and rounds what was stepped, and advances the averages left to this stage."""
+    options = batch.options
+    if all_given and not (call.staged or options.mean_qspec or options.var_qspec):
+        return
+    due = []
+    for member, gradient in zip(batch.members, gradients, strict=True):
+        changes = member.row in call.staged or member.layout.qspecs
+        stepped = gradient is not None or member.layout.accumulates
+        if (changes and stepped) or (gradient is None and options.use_ema):
+            due.append((member, gradient is not None))
+
+    def work() -> None:
+        for member, given in due:
+            context = Context(member, batch, call)
+            if given or member.layout.accumulates:
+                scalars.when(given or call.live[member.row], functools.partial(_reshape, context))
+            if options.use_ema and (not given or member.row in call.staged):
+                weights = tf.convert_to_tensor(member.weight)
+                context.advance_average(weights, functools.partial(_round, context, AVERAGE))
+
+    if due:
+        with tf.device(batch.device):
+            scalars.when(call.settings.action == UPDATE, work)
 
 
-def finish(members: Sequence[Member], stepped: Collection[int], call: Call) -> None:
-    """Constrains and rounds the stepped members, and advances the averages left to this stage."""
-    by_device: dict[str, list[Member]] = {}
-    for member in members:
-        if (
-            member.constraint is not None or member.layout.qspecs
-            if member.layout.index in stepped
-            else member.layout.average_dtype
-        ):
-            by_device.setdefault(member.device, []).append(member)
-    for device, batch in by_device.items():
-
-        def work(batch: list[Member] = batch) -> None:
-            for member in batch:
-                _finish_one(Context(member, call), member.layout.index in stepped)
-
-        with tf.device(device):
-            _when(call.settings.action == UPDATE, work)
-
-
-def _finish_one(context: Context, stepped: bool) -> None:
-    member = context.member
-    if stepped:
-        _round_moments(context)
-        if not changes_weights(member):
-            return
-    weights = tf.convert_to_tensor(member.weight)
-    if stepped:
-        if member.constraint is not None:
-            weights = tf.cast(member.constraint(weights), weights.dtype)
-        weights = _round(context, WEIGHT, weights)
-        weights = storage.write(member.weight, weights, storage.both(context.moving, context.open))
-    if member.layout.average_dtype:
-        context.advance_average(weights, functools.partial(_round, context, AVERAGE))
+def _reshape(context: Context) -> None:
+    member, constraint = context.member, context.member.source.constraint
+    _round_moments(context)
+    if constraint is None and WEIGHT not in member.layout.qspecs:
+        return
+    weights = tf.convert_to_tensor(member.variable)
+    if constraint is not None:
+        weights = tf.cast(constraint(weights), weights.dtype)
+    weights = _round(
+        context, WEIGHT, views.as_pairs(weights) if member.layout.is_complex else weights
+    )
+    storage.write(member.weight, weights, storage.both(context.moving, context.open))
 
 
 def _round_moments(context: Context) -> None:
@@ -74,13 +77,13 @@ def _round_moments(context: Context) -> None:
 
 def _round(context: Context, name: str, value: tf.Tensor) -> tf.Tensor:
     """Rounds the member's tensor of this name to its simulated format, if it has one."""
-    layout, options = context.layout, context.call.options
+    layout, options = context.layout, context.batch.options
     if name not in layout.qspecs:
         return value
     return site.Site(
         layout.qspecs[name],
         context.member.arrays[quantizer_of(name)],
-        site.key_of(options.seed, layout.index, name),
+        site.key_of(options.seed, context.member.stream, name),
         f"{layout.path}/{name}",
         options.backend,
         pooled=False,
@@ -98,6 +101,6 @@ def take_gradient(member: Member, gradient: tf.Tensor, action: Any) -> None:
         if member.layout.accumulates:
             value = tf.maximum(value, member.arrays[GRADIENT_SUM])
             member.arrays[GRADIENT_SUM].assign(tf.where(updating, tf.zeros_like(value), value))
-        storage.write(member.weight, tf.cast(value, member.weight.dtype), updating)
+        storage.write(member.weight, tf.cast(value, member.layout.dtype), updating)
 
-    _when(action != SKIP, work)
+    scalars.when(action != SKIP, work)

@@ -1,174 +1,256 @@
-"""The order of one step, on one replica. docs/step.md describes it.
+"""The order of one step, on one replica: measure all, decide once, apply each.
 
-The decisions are made here, in scalar ops, for both backends. A backend only passes over memory.
+The decisions are made here and in `turn.py`, in scalar ops, for every backend. A backend only
+passes over memory. docs/step.md describes the result.
 """
 
-import dataclasses
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_optim._backends import call as calls
-from tf_optim._backends import choice
-from tf_optim._backends.call import ACCUMULATE, SKIP, UPDATE, Call, Item, Settings
-from tf_optim._base import scalars
+from tf_optim._backends import hooks as hooks_backend
+from tf_optim._backends.call import ACCUMULATE, SKIP, UPDATE, Call, Settings, SparseRows
+from tf_optim._backends.hooks import Hooks
+from tf_optim._base import compat, replicas, scalars
 from tf_optim._base.scalars import Scalar, both, select
-from tf_optim._rules.base import Moment, Observation, Tensors
-from tf_optim._step import gradients, second_stage
+from tf_optim._rules.base import Observation, Tensors
+from tf_optim._spec.options import Options
+from tf_optim._state.state import GRAD_NORM, ITERATIONS, MICRO_STEP, SKIPPED_STEPS
+from tf_optim._step import second_stage
+from tf_optim._step.buckets import Bucket
+from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
-from tf_optim._step.state import GRAD_NORM, ITERATIONS, MICRO_STEP, SKIPPED_STEPS, TUNER, Replica
-
-if TYPE_CHECKING:
-    from tf_optim._step.engine import Engine
+from tf_optim._step.turn import Clock, Turn
 
 
-class Step:
-    def __init__(
-        self, engine: "Engine", replica: Replica, given: dict[int, Any], scaling: LossScaling | None
-    ) -> None:
-        """`given` maps positions to gradients, which are already summed over the replicas."""
-        self.engine, self.replica, self.scaling = engine, replica, scaling
-        self.rule, self.options = engine.rule, engine.options
-        self.items: list[Item] = []
-        self.taken: dict[int, Any] = {}
-        for index, gradient in given.items():
-            member = replica.members[index]
-            if member.layout.takes_gradient:
-                self.taken[index] = gradient
-                continue
-            averaged = self.options.use_ema and not second_stage.changes_weights(member)
-            self.items.append(Item(member, gradients.for_backend(gradient), averaged))
-        self.batches = choice.partition(self.options.backend, self.items)
-        self.iterations = replica.read(ITERATIONS)
-        self.t = tf.cast(self.iterations, tf.float64) + 1
-        self.norm_scale = 1.0
-        if self.options.norm_scale is not None:
-            self.norm_scale = scalars.read(self.options.norm_scale)
+class Shared(NamedTuple):
+    """What the buckets of a step have in common."""
 
-    def run(self) -> None:
-        options = self.options
-        settings = Settings(
-            UPDATE, self.t, self._gradient_scale(), options.saturate, options.clipvalue or 0.0
+    options: Options
+    counters: Mapping[str, tf.Variable]  # this replica's
+    tuners: Mapping[int, Mapping[str, tf.Variable]]  # by recipe
+    guarded: bool  # whether a gradient that is not finite skips the step
+    scaling: LossScaling | None
+    divisor: float  # a fixed loss scale that is still to be divided out
+    hooks: Hooks | None
+    running: Running
+
+
+class _Decision(NamedTuple):
+    accepted: Any
+    closing: Any
+    finite: Any  # of the raw gradients, if a dynamic scale needs it
+    action: Scalar
+    calls: list[Call]  # one for each turn
+
+
+def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: Shared) -> None:
+    """`gradients` has a list for each bucket. They are already summed over the replicas."""
+    clock, pairs = (
+        Clock.read(shared.counters[ITERATIONS]),
+        list(zip(buckets, gradients, strict=True)),
+    )
+    turns = [Turn(bucket, clock, own) for bucket, own in pairs if not bucket.takes_gradient]
+    turns = [turn for turn in turns if turn.takes_part or shared.options.use_ema]
+    settings, enabled = _conditioning(shared)
+
+    measured = {
+        turn: _on_device(turn, "measure", Call(settings, (), turn.live, turn.staged))
+        for turn in _to_measure(turns, shared)
+    }
+    decision = _decide(turns, measured, settings, enabled, shared)
+    with tf.control_dependencies(list(measured.values())):
+        sums = _apply(dict(zip(turns, decision.calls, strict=True)), shared)
+
+    # Nothing else changes unless the backends succeeded.
+    with tf.control_dependencies(sums):
+        for turn, call in zip(turns, decision.calls, strict=True):
+            second_stage.finish(turn.bucket.batch, turn.gradients, call, turn.all_given)
+        for bucket, own in pairs:
+            for member, gradient in (
+                zip(bucket.members, own, strict=True) if bucket.takes_gradient else ()
+            ):
+                if gradient is not None:
+                    second_stage.take_gradient(member, gradient, decision.action)
+        _record(turns, decision, sums, shared)
+
+
+def _conditioning(shared: Shared) -> tuple[Settings, Any]:
+    """The settings that measuring needs, and whether `norm_scale` lets the step go on."""
+    options = shared.options
+    norm_scale = 1.0 if options.norm_scale is None else scalars.read(options.norm_scale)
+    divisor = shared.divisor * (shared.scaling.divisor if shared.scaling else 1.0)
+    settings = Settings(
+        gradient_scale=scalars.read(options.grad_scale) * norm_scale / divisor,
+        saturate=options.bound("saturate"),
+        clip_value=options.bound("clipvalue") if _clips(shared) else 0.0,
+    )
+    if options.micro_steps > 1:
+        settings = settings._replace(micro_steps=scalars.read(shared.counters[MICRO_STEP]) + 1)
+    return settings, norm_scale != 0
+
+
+def _clips(shared: Shared) -> bool:
+    return shared.hooks is None or not shared.hooks.clips
+
+
+def _norm_limit(shared: Shared) -> float:
+    options = shared.options
+    return (options.bound("clipnorm") or options.bound("global_clipnorm")) * _clips(shared)
+
+
+def _to_measure(turns: list[Turn], shared: Shared) -> list[Turn]:
+    active = [turn for turn in turns if turn.takes_part]
+    if shared.guarded or _norm_limit(shared):
+        return active
+    # A gradient that turns out wrong must fail before any other bucket is written.
+    return [turn for turn in active if len(active) > 1 and any(map(_may_fail, turn.gradients))]
+
+
+def _may_fail(gradient: Any) -> bool:
+    if gradient is None or isinstance(gradient, SparseRows):
+        return gradient is not None
+    return not tf.executing_eagerly() and not gradient.shape.is_fully_defined()
+
+
+def _on_device(turn: Turn, method: str, call: Call) -> tf.Tensor:
+    with tf.device(turn.bucket.batch.device):
+        return getattr(turn.bucket.runner()[1], method)(turn.gradients, call)
+
+
+def _total(sums: Sequence[tf.Tensor]) -> Scalar:
+    totals = [scalars.total(each) for each in sums] or [tf.zeros([calls.SUM_COUNT], tf.float64)]
+    return functools.reduce(lambda first, second: first + second, totals)
+
+
+def _has_run(sums: Sequence[tf.Tensor]) -> Any:
+    """XLA orders by data alone, and would otherwise go on after a call that fails."""
+    return ~(_total(sums)[calls.SQUARES] < 0) if sums and compat.in_xla() else True
+
+
+def _decide(
+    turns: list[Turn],
+    measured: dict[Turn, tf.Tensor],
+    settings: Settings,
+    enabled: Any,
+    shared: Shared,
+) -> _Decision:
+    options, scaling, limit = shared.options, shared.scaling, _norm_limit(shared)
+    accepted, finite = enabled, None
+    total: Scalar = _total(list(measured.values())) if shared.guarded or limit else None
+    if shared.guarded:
+        accepted = both(accepted, tf.math.is_finite(total[calls.SQUARES]))
+    else:
+        accepted = both(accepted, _has_run(list(measured.values())))
+    if scaling is not None and (scaling.dynamic or scaling.finite is not None):
+        finite = both(
+            total[calls.OVERFLOWS] == 0, True if scaling.finite is None else scaling.finite
         )
-        call = Call(
-            self.rule, options, len(self.replica.members), settings, [], self.engine.backend_cache
-        )
-        accepted, raw_finite, clip_scale, tuned = self.norm_scale != 0, None, 1.0, {}
-        guarded = self.engine.skips_nonfinite or self.scaling is not None
-        if guarded or options.clipnorm or options.global_clipnorm:
-            sums = self._on_every_device("measure", call)
-            total = tf.reduce_sum(sums, 0)
-            clip_scale = self._clip_scale(sums, total)
-            if guarded:
-                accepted = both(accepted, tf.math.is_finite(total[calls.SQUARES]))
-            if self.scaling and self.scaling.record:
-                raw_finite = total[calls.OVERFLOWS] == 0
-                accepted = both(accepted, raw_finite)
-            tuned = self._tune(sums, clip_scale)
+        accepted = both(accepted, finite)
 
-        closing = (
-            options.micro_steps == 1 or self.replica.read(MICRO_STEP) >= options.micro_steps - 1
-        )
-        action = select(accepted, select(closing, UPDATE, ACCUMULATE), SKIP)
-        call = self._complete(call, action, clip_scale, tuned)
-        sums = self._on_every_device("apply", call)
-        if choice.in_xla():
-            # XLA orders by data alone, and would count a step that then fails on a bad row id.
-            accepted = both(accepted, ~(sums[0, calls.SQUARES] < 0))
+    def clipped_to_limit(sums: tf.Tensor) -> Scalar:
+        return limit / tf.maximum(tf.sqrt(sums[..., calls.CLIPPED_SQUARES]), limit)
 
-        # Nothing else changes unless the backends succeeded.
-        with tf.control_dependencies([sums]):
-            stepped = {item.member.layout.index for item in self.items}
-            second_stage.finish(self.replica.members, stepped, call)
-            for index, gradient in self.taken.items():
-                second_stage.take_gradient(self.replica.members[index], gradient, action)
-            self._count(accepted, both(accepted, closing), sums, tuned)
-            if self.scaling and self.scaling.record:
-                self.scaling.record(raw_finite)
+    if limit and options.clipnorm:
+        clip_scales = {turn: clipped_to_limit(sums) for turn, sums in measured.items()}
+    else:
+        clip_scales = dict.fromkeys(measured, clipped_to_limit(total) if limit else 1.0)
+    for recipe, tuner in shared.tuners.items():
+        _tune([t for t in turns if t.bucket.terms.recipe == recipe], tuner, measured, clip_scales)
 
-    def _on_every_device(self, method: str, call: Call) -> tf.Tensor:
-        results = []
-        for (device, backend), items in self.batches.items():
-            with tf.device(device):
-                results.append(getattr(backend, method)(items, call))
-        if not results:
-            return tf.zeros([call.variable_count, calls.SUM_COUNT], tf.float64)
-        return results[0] if len(results) == 1 else tf.add_n(results)
+    closing = options.micro_steps == 1 or settings.micro_steps >= options.micro_steps
+    action = select(accepted, select(closing, UPDATE, ACCUMULATE), SKIP)
+    made = [
+        turn.call(settings._replace(action=action, clip_scale=clip_scales.get(turn, 1.0)))
+        for turn in turns
+    ]
+    return _Decision(accepted, closing, finite, action, made)
 
-    def _gradient_scale(self) -> Scalar:
-        divisor = self.scaling.divisor if self.scaling else 1.0
-        divisor = divisor * (self.options.loss_scale_factor or 1.0)
-        return scalars.read(self.options.grad_scale) * self.norm_scale / divisor
 
-    def _clip_scale(self, sums: tf.Tensor, total: tf.Tensor) -> Scalar:
-        limit = self.options.clipnorm or self.options.global_clipnorm
-        if not limit:
-            return 1.0
-        squares = (sums if self.options.clipnorm else total)[..., calls.CLIPPED_SQUARES]
-        return limit / tf.maximum(tf.sqrt(squares), limit)
+def _tune(
+    turns: list[Turn],
+    tuner: Mapping[str, tf.Variable],
+    measured: dict[Turn, tf.Tensor],
+    clip_scales: dict[Turn, Scalar],
+) -> None:
+    """Gives the turns of one self-tuning recipe its new estimates."""
+    if not turns:
+        return
+    recipe, active = turns[0].recipe, [turn for turn in turns if turn in measured]
+    sums, scales, size = (
+        [tf.zeros([0, calls.SUM_COUNT], tf.float64)],
+        [tf.zeros([0], tf.float64)],
+        0.0,
+    )
+    for turn in active:
+        live = turn.live if turn.live is True else turn.live[:, None]
+        sums.append(select(live, measured[turn], 0.0))
+        scales.append(tf.broadcast_to(scalars.tensor(clip_scales[turn]), [turn.bucket.batch.size]))
+        size += scalars.total(select(turn.live, turn.bucket.sizes, 0.0))
+    table, scale = (
+        parts[1] if len(parts) == 2 else tf.concat(parts, 0) for parts in (sums, scales)
+    )
+    seen = Observation(table[:, calls.CLIPPED_SQUARES], scale, table[:, calls.RULE_SUMS :], size)
+    tuned = recipe.rule.tune(read_tuner(recipe, tuner), seen)
+    for turn in turns:
+        turn.tuned = tuned
 
-    def _tune(self, sums: tf.Tensor, clip_scale: Scalar) -> Tensors:
-        if self.rule.sums_pass != "measure":
-            return {}
-        size = sum(item.member.layout.tensor_shape.num_elements() for item in self.items)
-        seen = Observation(
-            sums[:, calls.CLIPPED_SQUARES], clip_scale, sums[:, calls.RULE_SUMS :], size
-        )
-        return self.rule.tune(self.replica.read_tuner(), seen)
 
-    def _complete(self, call: Call, action: Scalar, clip_scale: Scalar, tuned: Tensors) -> Call:
-        """Adds what only the applying call needs."""
-        overrides, options = self.engine.overrides, self.options
-        rates = self.engine.rates(self.replica, self.iterations, tuned)
+def read_tuner(recipe: Any, tuner: Mapping[str, tf.Variable]) -> Tensors:
+    stored = {name: tf.convert_to_tensor(variable) for name, variable in tuner.items()}
+    return recipe.rule.started(stored, recipe.first_rate)
 
-        def setting(name: str) -> Scalar:
-            return overrides.apply(name, scalars.read(getattr(self.rule, name)))
 
-        weight_decay = 0.0 if options.weight_decay is None else scalars.read(options.weight_decay)
-        settings = call.settings._replace(
-            action=action,
-            clip_scale=clip_scale,
-            rate=rates.rate,
-            weight_decay=overrides.apply("weight_decay", weight_decay),
-            **self._average_settings(),
-        )
-        coefficients = self.rule.coefficients(Moment(self.t, *rates, setting, tuned))
-        return dataclasses.replace(call, settings=settings, coefficients=coefficients)
+def _apply(made: dict[Turn, Call], shared: Shared) -> list[tf.Tensor]:
+    made = {turn: call for turn, call in made.items() if turn.takes_part}
+    if shared.hooks is None or not made:
+        return [_on_device(turn, "apply", call) for turn, call in made.items()]
+    with shared.running.during(made) as works:
+        parts = [
+            hooks_backend.Part(
+                turn.bucket.batch,
+                turn.gradients,
+                call,
+                shared.running.apply_rule if turn.bucket.terms.recipe else None,
+            )
+            for turn, call in made.items()
+        ]
+        return hooks_backend.apply(parts, shared.hooks, works)
 
-    def _average_settings(self) -> dict[str, Scalar]:
-        options, t = self.options, self.t
-        if not options.use_ema:
-            return {}
-        momentum = options.ema_momentum
-        if options.ema_warmup:
-            momentum = tf.minimum((1 + t) / (10 + t), momentum)
-        settings = {"average_rate": select(t == 1, 1.0, 1 - momentum)}
-        if options.ema_overwrite_frequency:
-            due = (self.iterations + 1) % options.ema_overwrite_frequency == 0
-            settings["overwrite"] = tf.cast(due, tf.float64)
-        return settings
 
-    def _count(self, accepted: Any, updated: Any, sums: tf.Tensor, tuned: Tensors) -> None:
-        variables = self.replica.scalars
+def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], shared: Shared) -> None:
+    counters = shared.counters
+    has_run = _has_run(sums)
+    accepted = both(decision.accepted, has_run)
+    updated = both(accepted, decision.closing)
+    writes = [
+        pair for turn in turns for pair in turn.entries_after(has_run, accepted, decision.closing)
+    ]
 
-        def add(name: str, condition: Any) -> None:
-            if condition is not False:
-                amount = 1 if condition is True else tf.cast(condition, variables[name].dtype)
-                variables[name].assign_add(amount, read_value=False)
+    def on_update(variable: tf.Variable, value: Scalar) -> None:
+        value = tf.cast(value, variable.dtype)
+        writes.append((variable, value if updated is True else tf.where(updated, value, variable)))
 
-        def set_on_update(name: str, value: tf.Tensor) -> None:
-            variable = variables[name]
-            value = tf.cast(value, variable.dtype)
-            if updated is not True:
-                value = tf.where(updated, value, variable)
-            variable.assign(value, read_value=False)
+    def add(name: str, condition: Any) -> None:
+        if condition is not False:
+            amount = 1 if condition is True else tf.cast(condition, counters[name].dtype)
+            counters[name].assign_add(amount, read_value=False)
 
-        add(ITERATIONS, updated)
-        add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
-        if self.options.micro_steps > 1:
-            add(MICRO_STEP, accepted)
-            set_on_update(MICRO_STEP, tf.constant(0, tf.int64))
-        set_on_update(GRAD_NORM, tf.sqrt(tf.reduce_sum(sums[:, calls.SQUARES])))
-        for name, value in tuned.items():
-            if TUNER + name in variables:
-                set_on_update(TUNER + name, value)
+    add(ITERATIONS, updated)
+    add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
+    if shared.options.micro_steps > 1:
+        add(MICRO_STEP, accepted)
+        on_update(counters[MICRO_STEP], 0)
+    on_update(counters[GRAD_NORM], _total(sums)[calls.SQUARES] ** 0.5)
+    for recipe, tuner in shared.tuners.items():
+        tuned = next((turn.tuned for turn in turns if turn.bucket.terms.recipe == recipe), {})
+        for name in tuner.keys() & tuned.keys():
+            on_update(tuner[name], tuned[name])
+    dynamic = shared.scaling and shared.scaling.dynamic
+    if dynamic and not replicas.is_bystander(dynamic.scale):
+        writes += dynamic.after(decision.finite)
+    for variable, value in writes:
+        variable.assign(value, read_value=False)

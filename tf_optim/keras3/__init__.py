@@ -1,9 +1,16 @@
 """Everything in tf_optim that depends on Keras, for Keras 3."""
 
-from tf_optim._keras import presets as _presets
+from tf_optim._rules import adafactor as _adafactor
+from tf_optim._rules import adagrad as _adagrad
+from tf_optim._rules import adam as _adam
+from tf_optim._rules import ftrl as _ftrl
+from tf_optim._rules import lion as _lion
+from tf_optim._rules import rmsprop as _rmsprop
+from tf_optim._rules import sgd as _sgd
+from tf_optim._rules import yellowfin as _yellowfin
 from tf_optim.keras3 import callbacks, constraints, layers, schedules, sparsity
 from tf_optim.keras3._loss_scale import LossScaleOptimizer
-from tf_optim.keras3._optimizer import Optimizer as _Optimizer
+from tf_optim.keras3._optimizer import Optimizer
 from tf_optim.keras3._optimizer import register as _register
 
 __all__ = [
@@ -19,6 +26,7 @@ __all__ = [
     "Lion",
     "LossScaleOptimizer",
     "MultistepAdam",
+    "Optimizer",
     "RMSprop",
     "YellowFin",
     "callbacks",
@@ -30,52 +38,52 @@ __all__ = [
 
 
 @_register
-class Adam(_presets.Adam, _Optimizer): ...
+class Adam(_adam.Adam, Optimizer): ...
 
 
 @_register
-class AdamW(_presets.AdamW, Adam): ...
+class AdamW(_adam.AdamW, Adam): ...
 
 
 @_register
-class LazyAdam(_presets.LazyAdam, Adam): ...
+class LazyAdam(_adam.LazyAdam, Adam): ...
 
 
 @_register
-class MultistepAdam(_presets.MultistepAdam, Adam): ...
+class MultistepAdam(_adam.MultistepAdam, Adam): ...
 
 
 @_register
-class AdamWeightDecay(_presets.AdamWeightDecay, Adam): ...
+class AdamWeightDecay(_adam.AdamWeightDecay, Adam): ...
 
 
 @_register
-class BlocksparseAdam(_presets.BlocksparseAdam, Adam): ...
+class BlocksparseAdam(_adam.BlocksparseAdam, Adam): ...
 
 
 @_register
-class SGD(_presets.SGD, _Optimizer): ...
+class SGD(_sgd.SGD, Optimizer): ...
 
 
 @_register
-class Adafactor(_presets.Adafactor, _Optimizer): ...
+class Adafactor(_adafactor.Adafactor, Optimizer): ...
 
 
 @_register
-class Adagrad(_presets.Adagrad, _Optimizer): ...
+class Adagrad(_adagrad.Adagrad, Optimizer): ...
 
 
 @_register
-class RMSprop(_presets.RMSprop, _Optimizer): ...
+class RMSprop(_rmsprop.RMSprop, Optimizer): ...
 
 
 @_register
-class Ftrl(_presets.Ftrl, _Optimizer): ...
+class Ftrl(_ftrl.Ftrl, Optimizer): ...
 
 
 @_register
-class Lion(_presets.Lion, _Optimizer): ...
+class Lion(_lion.Lion, Optimizer): ...
 
 
 @_register
-class YellowFin(_presets.YellowFin, _Optimizer): ...
+class YellowFin(_yellowfin.YellowFin, Optimizer): ...

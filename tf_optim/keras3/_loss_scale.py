@@ -6,21 +6,24 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from tf_optim._base import scalars
+from tf_optim._base import compat, scalars, views
 from tf_optim._keras import loss_scale
-from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy, usable
+from tf_optim._state import checkpoints, saving
+from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.keras3._optimizer import Optimizer, register
+
+_OWN = ("dynamic_scale", "step_counter", "bad_step_counter")
 
 
 @register
-class LossScaleOptimizer(loss_scale.Forwarding, keras.optimizers.LossScaleOptimizer):
+class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.LossScaleOptimizer):
     __doc__ = loss_scale.DOC
-    inner_optimizer: Optimizer
 
     def __init__(
         self,
-        inner_optimizer: Optimizer,
+        inner_optimizer: Any,
         initial_scale: float = Policy.initial_scale,
         dynamic_growth_steps: int = Policy.dynamic_growth_steps,
         name: str | None = None,
@@ -30,61 +33,95 @@ class LossScaleOptimizer(loss_scale.Forwarding, keras.optimizers.LossScaleOptimi
         backoff_steps: int = Policy.backoff_steps,
         **kwargs: Any,
     ) -> None:
-        loss_scale.check_inner(inner_optimizer, Optimizer)
+        inners = _inside(inner_optimizer)
+        for inner in inners:
+            loss_scale.check_inner(inner, Optimizer)
         policy = Policy(
             initial_scale, dynamic_growth_steps, growth_ratio, backoff_ratio, backoff_steps
         )
-        super().__init__(
-            inner_optimizer, policy.initial_scale, dynamic_growth_steps, name=name, **kwargs
+        # Like Keras's, this wrapper turns off the `loss_scale_factor` of the optimizer inside.
+        keras.optimizers.LossScaleOptimizer.__init__(
+            self, inner_optimizer, policy.initial_scale, dynamic_growth_steps, name=name, **kwargs
         )
-        self._policy = policy
-        self.dynamic_scale = self._add_state("dynamic_scale", policy.initial_scale, "float32")
-        self.step_counter = self._add_state("step_counter", 0, "int64")
-        self.bad_step_counter = self._add_state("bad_step_counter", 0, "int64")
+        for inner in inners:
+            loss_scale.enclose(inner)
+        self.dynamic_scale = self._add_state(_OWN[0], policy.initial_scale, "float32")
+        self.step_counter = self._add_state(_OWN[1], 0, "int64")
+        self.bad_step_counter = self._add_state(_OWN[2], 0, "int64")
+        self.__dict__["_policy"] = policy
+
+    def _inners(self) -> list[Any]:
+        return _inside(self.inner_optimizer)
 
     def _add_state(self, name: str, value: float, dtype: str) -> keras.Variable:
-        """The optimizer inside saves it with its own, so that all of it loads or none does."""
-        inner = self.inner_optimizer
+        """An optimizer inside saves it with its own, so that all of it loads or none does."""
+        inner = self._inners()[0]
         with inner._variable_scope():
             variable = self.add_variable((), keras.initializers.Constant(value), dtype, name=name)
-        inner._engine.store.add(name, variable.value)
-        inner._engine.store.optional.add(name)
+
+        def initial() -> tf.Tensor:
+            return tf.constant(self._policy.initial_scale if name == _OWN[0] else 0, dtype)
+
+        inner._engine.state.share(name, variable.value, initial)
+        inner._engine.archive.claim_extras([name])
         return variable
 
     @property
     def _dynamic_scale(self) -> DynamicScale:
-        variables = self.dynamic_scale, self.step_counter, self.bad_step_counter
-        return DynamicScale(self._policy, *(variable.value for variable in variables))
+        return loss_scale.dynamic_scale(self._policy, [getattr(self, name) for name in _OWN])
 
     def build(self, var_list: Iterable[Any]) -> None:
-        self.inner_optimizer.build(var_list)
+        self.inner_optimizer.build(list(var_list))
         self.built = self.inner_optimizer.built
 
     def scale_loss(self, loss: Any) -> Any:
-        return keras.ops.multiply(loss, usable(self.dynamic_scale.value))
+        return keras.ops.multiply(loss, usable(self._dynamic_scale.current()))
 
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
         """Takes one step with gradients of the scaled loss, and adapts the scale."""
-        state = self._dynamic_scale
-        scaling = LossScaling(scalars.read(usable(state.scale)), state.record)
-        self.inner_optimizer._step(grads, trainable_variables, scaling)
-        self.built = self.inner_optimizer.built
+        inner, fields = self.inner_optimizer, compat.Keras3Fields(self.inner_optimizer)
+        if len(grads) == 0:
+            return
+        variables = None if trainable_variables is None else list(trainable_variables)
+        _, finite = self._step_inside(
+            grads,
+            fields.trainable_variables if variables is None else variables,
+            scalars.read(usable(self._dynamic_scale.current())),
+            lambda unscaled: inner.apply(unscaled, variables),
+        )
+        if not isinstance(inner, Optimizer):  # which has counted a skipped step too
+            counter = views.local(fields.counter.value)
+            counter.assign_sub(tf.cast(~finite, counter.dtype))
+        self.built = inner.built
 
     def apply_gradients(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> keras.Variable:
         super().apply_gradients(grads_and_vars)
         return self.iterations
 
     def set_weights(self, weights: Iterable[Any]) -> None:
-        self.inner_optimizer._assign_all([variable.value for variable in self.variables], weights)
+        variables = [variable.value for variable in self.variables]
+        saving.assign_in_order(
+            self._inners()[0]._engine.settled(), variables, saving.as_arrays(weights)
+        )
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        return {"inner_optimizer": self.inner_optimizer}
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        inners = [] if isinstance(self.inner_optimizer, Optimizer) else self._inners()
+        return {"inner_optimizer": self.inner_optimizer} | {
+            f"inner_{k}": o for k, o in enumerate(inners)
+        }
+
+    def restored_child(self, name: str, children: Mapping[str, Any]) -> Any:
+        if name.startswith(checkpoints.PREFIX):  # of an optimizer that had no wrapper
+            return self._inners()[0].restored_child(name, {})
+        return children.get(name)
 
     def save_own_variables(self, store: Any) -> None:
         """Keras saves the optimizer inside by itself, and that holds the scale."""
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        if len(store.keys()):
+        """The state of an optimizer that had no wrapper lies here, and the one inside reads it."""
+        if len(store.keys()) and saving.MANIFEST not in store:
             message = (
                 "Skipping the loss scale, because tf_optim.LossScaleOptimizer did not save it."
             )
@@ -95,4 +132,19 @@ class LossScaleOptimizer(loss_scale.Forwarding, keras.optimizers.LossScaleOptimi
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        return super().from_config(dict(config), custom_objects)
+        """Also takes the config of Keras's wrapper, whose stock optimizer becomes ours."""
+        values = dict(config)
+        inner = values.pop("inner_optimizer")
+        ours = keras.saving.get_registered_object(f"tf_optim>{inner['class_name']}")
+        if ours and str(inner.get("module")).startswith("keras."):
+            return cls(ours.from_config(inner["config"], custom_objects), **values)
+        return cls(keras.saving.deserialize_keras_object(inner, custom_objects), **values)
+
+
+def _inside(optimizer: Any) -> list[Any]:
+    """The optimizers of a Keras `MultiOptimizer`, or else the one that is given."""
+    if type(optimizer).__name__ != "MultiOptimizer" or isinstance(optimizer, Optimizer):
+        return [optimizer]
+    if not optimizer.optimizers:
+        raise ValueError("Build a MultiOptimizer whose map is a function before you wrap it.")
+    return list(optimizer.optimizers)

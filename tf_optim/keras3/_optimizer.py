@@ -2,61 +2,85 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import keras
 import tensorflow as tf
 
-from tf_optim._base import views
-from tf_optim._keras import arguments, optimizer
+from tf_optim._base import compat, replicas, views
+from tf_optim._keras import arguments, config, extension_points, optimizer
+from tf_optim._spec.arguments import Arguments, Rate
+from tf_optim._spec.options import Options
+from tf_optim._spec.selection import Exclusions
+from tf_optim._state import checkpoints, saving
 from tf_optim._state.layout import AVERAGE
-from tf_optim._step import replicas
+from tf_optim._state.state import Initial
+from tf_optim._step import gradients
 from tf_optim._step.engine import Engine
-from tf_optim._step.loss_scale import LossScaling
-from tf_optim._step.store import Initial
+from tf_optim.keras3._subclasses import Subclassing
 
 register = keras.saving.register_keras_serializable("tf_optim")
 
+_STOCK_SETTINGS = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema", "ema_momentum"),
+    *("ema_overwrite_frequency", "loss_scale_factor", "gradient_accumulation_steps"),
+)
 
-class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
-    _trailing = (
-        "weight_decay",
-        "clipnorm",
-        "clipvalue",
-        "global_clipnorm",
-        "use_ema",
-        "ema_momentum",
-        "ema_overwrite_frequency",
-        "loss_scale_factor",
-        "gradient_accumulation_steps",
-        "name",
-    )
+
+class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
+    """The base of every optimizer, and of one that you write in Python.
+
+    Write a subclass as for `keras.optimizers.Optimizer`: `build` creates the state with
+    `add_variable_from_reference`, and `update_step` updates one variable. It then has groups,
+    `lr_map`, accumulation, clipping after the replicas' sum, skipping and the average, and its
+    state is saved with its variables. `help(tf_optim.Adam)` lists the arguments.
+    """
+
+    _front_end, _keras, _points = "keras3", keras, extension_points.KERAS3
+    _trailing = (*_STOCK_SETTINGS, "name")
+    _stock_settings = _left_to_callers = _STOCK_SETTINGS
     _in_stock_wrapper = False
 
-    def _initialize_front_end(self, engine: Engine, learning_rate: Any, **others: Any) -> None:
+    def __init__(self, learning_rate: Rate, *more: Any, **options: Unpack[Arguments]) -> None:
+        self._construct(locals())
+
+    def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
         if keras.backend.backend() != "tensorflow":
             raise RuntimeError(
                 f"tf_optim needs Keras's TensorFlow backend, but it is '{keras.backend.backend()}'."
                 " Set KERAS_BACKEND=tensorflow before Keras is imported."
             )
-        options = engine.options
+        is_variable = views.is_variable(learning_rate)
+        first_rate = (lambda: learning_rate) if is_variable else learning_rate
+        with compat.outside_traces():
+            keras.optimizers.Optimizer.__init__(self, first_rate, name=values.get("name"))
+        if is_variable:
+            compat.Keras3Fields(self).rate = learning_rate
+
+    def _attach(self, engine: Engine) -> None:
+        super()._attach(engine)
+        self.__dict__["_untracked"] = tuple(compat.tracked(self))
+        if "_use_weight_decay" in self._overrides:
+            engine.recipe.replace("exclusions", Exclusions(decays=self._use_weight_decay))
+        engine.state  # noqa: B018 (creates what is shared, as Keras does)
+
+    def _check_options(self, options: Options) -> None:
+        super()._check_options(options)
         if options.clipvalue and (options.clipnorm or options.global_clipnorm):
             raise ValueError(
                 "Only one of `clipnorm`, `clipvalue` and `global_clipnorm` can be set."
             )
-        is_variable = views.is_variable(learning_rate)
-        first_rate = (lambda: learning_rate) if is_variable else learning_rate
-        keras.optimizers.Optimizer.__init__(self, first_rate, **others)
-        if is_variable:
-            self._learning_rate = learning_rate
-        self._engine = engine
-        engine.create_scalars()
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Clearing this is the only sign that Keras's LossScaleOptimizer gives of wrapping us.
         if name == "loss_scale_factor" and value is None and "_engine" in vars(self):
-            self._in_stock_wrapper = True
-        if isinstance(getattr(type(self), name, None), arguments.Setting):
+            stock = keras.optimizers.LossScaleOptimizer
+            wrappers = [caller for _, caller in compat.callers(8) if isinstance(caller, stock)]
+            if wrappers:
+                self._in_stock_wrapper = not isinstance(wrappers[0], compat.Branch)
+        if name == "gradient_transformers":
+            self.__dict__[name] = optimizer.check_transformers(value)
+        elif isinstance(getattr(type(self), name, None), arguments.Setting | property):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
         else:
             super().__setattr__(name, value)
@@ -66,23 +90,35 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
     def _new_variable(
         self, name: str, initial: Initial, shape: tuple[int, ...], dtype: tf.DType
     ) -> tf.Variable:
-        variable = keras.Variable(
-            lambda shape, dtype: initial(),
-            shape,
-            dtype.name,
-            trainable=False,
-            autocast=False,
-            aggregation="only_first_replica",
-            name=name,
-        )
-        self._track_variable(variable)
+        with keras.name_scope(self.name, caller=self):
+            variable = keras.Variable(
+                lambda shape, dtype: initial(),
+                shape,
+                dtype.name,
+                trainable=False,
+                autocast=False,
+                aggregation="only_first_replica",
+                name=name,
+            )
+        compat.Keras3Fields(self).track(variable)
         return variable.value
 
+    def _run_in_session(self, ops: list[tf.Operation]) -> None:
+        raise RuntimeError(
+            "Keras 3 has no sessions. Use `tf_optim.legacy` in a TensorFlow 1 graph."
+        )
+
     def _update_counter(self) -> tf.Variable:
-        return self._iterations.value
+        return compat.Keras3Fields(self).counter.value
 
     def _rate_source(self) -> Any:
-        return self._learning_rate
+        if {"learning_rate", "_get_current_learning_rate"}.intersection(self._overrides):
+            return lambda: self.learning_rate
+        return compat.Keras3Fields(self).rate
+
+    def _rate_variable(self) -> tf.Variable | None:
+        rate = compat.Keras3Fields(self).rate
+        return views.unwrap(rate) if views.is_variable(rate) else None
 
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
         return schedule(iterations)
@@ -95,28 +131,66 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
     @property
     def iterations(self) -> keras.Variable:
         """The number of real updates, which leaves out micro-steps and skipped steps."""
-        return self._iterations
+        return compat.Keras3Fields(self).counter
+
+    @property
+    def learning_rate(self) -> Any:
+        """Within `update_step`, the rate of the variable that it was called for."""
+        shown = self._engine.running.rate if "_engine" in vars(self) else None
+        if shown is None or "learning_rate" in self._overrides:
+            return keras.optimizers.Optimizer.learning_rate.fget(self)
+        return shown
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        fields, rate = compat.Keras3Fields(self), self._checked_rate(rate)
+        before = fields.rate
+        if callable(before) and not callable(rate):
+            raise TypeError(
+                "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set "
+                "to a number. Create the optimizer with a number."
+            )
+        keras.optimizers.Optimizer.learning_rate.fset(self, rate)
+        if fields.rate is not before:
+            self._recipe.refresh_users()
+            self._warn_if_traced("learning_rate")
 
     @property
     def _model_variables_moving_average(self) -> list[tf.Variable | None]:
         """What Keras's SwapEMAWeights reads."""
-        if not self._engine.options.use_ema:
+        if not self._recipe.options.use_ema:
             raise AttributeError("The optimizer keeps no average.")
-        return [member.arrays.get(AVERAGE) for member in self._engine.members]
+        return [member.arrays.get(AVERAGE) for member in self._engine.state.members]
 
-    def build(self, variables: Iterable[Any]) -> None:
-        """Creates the state, and resolves the groups."""
-        variables = list(variables)
-        was_built = self._engine.built
-        with keras.name_scope(self.name):
-            self._engine.build(variables)
-        if not was_built and variables:
-            # Keras would track these as the optimizer's own variables.
-            object.__setattr__(self, "_trainable_variables", variables)
-            self.built = True
+    @tf.autograph.experimental.do_not_convert
+    def build(self, variables: Iterable[Any] = (), *, var_list: Iterable[Any] = ()) -> None:
+        """Creates the state of those that have none yet, and resolves their groups."""
+        engine, fields = self._engine, compat.Keras3Fields(self)
+        engine.admit([*variables, *var_list])
+        sources = [member.source for member in engine.state.members]
+        fields.trainable_variables = sources
+        fields.indices = {fields.key(variable): k for k, variable in enumerate(sources)}
+        self.built = engine.built
 
+    def _meet(self, variables: Sequence[Any]) -> None:
+        with self._engine.lock:
+            if self._engine.unknown(variables):
+                self.build(list(variables))
+            self._collect_state()
+
+    @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
         """Takes one step. Without `trainable_variables`, `grads` follow those given to `build`."""
+        if len(grads) == 0:
+            return
+        if trainable_variables is None and not self.built:
+            raise ValueError(
+                "The optimizer is not built yet. Call `build(variables)`, or pass them."
+            )
+        given = compat.Keras3Fields(self).trainable_variables
+        variables = given if trainable_variables is None else list(trainable_variables)
+        if len(grads) != len(variables):
+            raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
         if self._in_stock_wrapper and replicas.count() > 1:
             warnings.warn(
                 "Keras's LossScaleOptimizer adapts the scale to the first replica only. An "
@@ -124,28 +198,53 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
                 "lowers the scale.",
                 stacklevel=2,
             )
-        self._step(grads, trainable_variables, None)
+        self._meet(variables)
+        divisor = self._recipe.options.loss_scale_factor or 1.0
+        if "_backend_apply_gradients" in self._overrides:
+            self._through_subclass(gradients.unscaled(grads, variables, divisor), variables)
+        else:
+            self._take_step(grads, variables, divisor)
 
-    def _step(
-        self, grads: Sequence[Any], variables: Iterable[Any] | None, scaling: LossScaling | None
-    ) -> None:
-        if len(grads) == 0:
-            return
-        variables = self._trainable_variables if variables is None else list(variables)
-        if not self._engine.built:
-            self.build(variables)
-        self._engine.positions([])
-        self._engine.step(grads, variables, scaling=scaling)
+    def _take_step(self, grads: Sequence[Any], variables: Sequence[Any], divisor: float) -> None:
+        summed = self._engine.summed(grads, variables)
+        self._run_step(*self._transformed(summed, variables, divisor))
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Assigns a value to each of `variables`, or raises and assigns none."""
-        self._assign_all([variable.value for variable in self.variables], weights)
+        variables = [variable.value for variable in self.variables]
+        saving.assign_in_order(self._engine.settled(), variables, saving.as_arrays(weights))
 
     def save_own_variables(self, store: Any) -> None:
-        self._engine.store.save(store)
+        self._collect_state()
+        self._engine.settled()
+        saving.write(store, self._engine.manifest(), self._engine.arrays())
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        self._engine.store.load(store)
+        self._collect_state()
+        source = store
+        if not len(store.keys()) and compat.can_read_beside(store):
+            # The run that was saved may have had a loss-scaling wrapper, or none.
+            is_wrapped = self._in_stock_wrapper or self._in_own_wrapper
+            source = compat.entry_beside(store, ".." if is_wrapped else "inner_optimizer")
+        elif saving.MANIFEST not in store and compat.can_read_beside(store):
+            source = compat.entry_beside(store, "inner_optimizer") or store
+        saved = saving.read(source)
+        if saved is not None:
+            saved.values_were_saved = compat.is_keras3_file(store)
+            self._engine.load(saved)
+
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        children = super().checkpoint_children(exporting)
+        if exporting:
+            return children
+        # Keras's wrapper looks for its optimizer under this name, so the state is there as well.
+        if "_alias" not in vars(self):
+            own = {name: child for name, child in children.items() if child is self._node}
+            self.__dict__["_alias"] = checkpoints.Fixed(lambda: own, self._restored_inside)
+        return children | {"inner_optimizer": self._alias}
+
+    def _restored_inside(self, name: str, children: Mapping[str, Any]) -> Any:
+        return self.restored_child(name, super().checkpoint_children(False))
 
     def _serialize_rate(self, rate: Any) -> Any:
         return keras.saving.serialize_keras_object(rate)
@@ -155,7 +254,7 @@ class Optimizer(optimizer.Optimizer, keras.optimizers.Optimizer):
         return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
 
     def get_config(self) -> dict[str, Any]:
-        rate = self._learning_rate
+        rate = compat.Keras3Fields(self).rate
         is_function = callable(rate) and not views.is_variable(rate)
-        rate = self._serialize_rate(rate) if is_function else self._plain(rate)
-        return {"name": self.name, "learning_rate": rate, **self._settings_config()}
+        rate = self._serialize_rate(rate) if is_function else config.plain(self, rate)
+        return {"name": self.name, "learning_rate": rate, **config.settings(self, _STOCK_SETTINGS)}

@@ -1,10 +1,21 @@
 """Everything in tf_optim that depends on Keras, for tf_keras. The optimizers are OptimizerV2s."""
 
-from tf_optim._keras import presets as _presets
+from typing import Any as _Any
+
+from tf_optim._rules import adafactor as _adafactor
+from tf_optim._rules import adagrad as _adagrad
+from tf_optim._rules import adam as _adam
+from tf_optim._rules import ftrl as _ftrl
+from tf_optim._rules import lion as _lion
+from tf_optim._rules import rmsprop as _rmsprop
+from tf_optim._rules import sgd as _sgd
+from tf_optim._rules import yellowfin as _yellowfin
+from tf_optim._spec import arguments as _types
 from tf_optim.legacy import callbacks, constraints, layers, schedules, sparsity
+from tf_optim.legacy._keras import keras as _keras
 from tf_optim.legacy._keras import register as _register
 from tf_optim.legacy._loss_scale import LossScaleOptimizer
-from tf_optim.legacy._optimizer import Optimizer as _Optimizer
+from tf_optim.legacy._optimizer import Optimizer
 
 __all__ = [
     "SGD",
@@ -19,6 +30,7 @@ __all__ = [
     "Lion",
     "LossScaleOptimizer",
     "MultistepAdam",
+    "Optimizer",
     "RMSprop",
     "YellowFin",
     "callbacks",
@@ -28,61 +40,75 @@ __all__ = [
     "sparsity",
 ]
 
-
-@_register
-class Adam(_presets.Adam, _Optimizer): ...
-
-
-@_register
-class AdamW(_presets.AdamW, Adam): ...
-
-
-@_register
-class LazyAdam(_presets.LazyAdam, Adam): ...
+# Where tf_keras has a class of the same name, ours is one, for subclasses that use its methods.
+_StockAdam: _Any = _keras.optimizers.legacy.Adam
+_StockSGD: _Any = _keras.optimizers.legacy.SGD
+_StockAdagrad: _Any = _keras.optimizers.legacy.Adagrad
+_StockRMSprop: _Any = _keras.optimizers.legacy.RMSprop
+_StockFtrl: _Any = _keras.optimizers.legacy.Ftrl
 
 
 @_register
-class MultistepAdam(_presets.MultistepAdam, Adam): ...
+class Adam(_adam.Adam, Optimizer, _StockAdam): ...
 
 
 @_register
-class AdamWeightDecay(_presets.AdamWeightDecay, Adam): ...
+class AdamW(_adam.AdamW, Adam): ...
 
 
 @_register
-class BlocksparseAdam(_presets.BlocksparseAdam, Adam): ...
+class LazyAdam(_adam.LazyAdam, Adam): ...
 
 
 @_register
-class SGD(_presets.SGD, _Optimizer): ...
+class MultistepAdam(_adam.MultistepAdam, Adam): ...
 
 
 @_register
-class Adafactor(_presets.Adafactor, _Optimizer): ...
+class AdamWeightDecay(_adam.AdamWeightDecay, Adam): ...
 
 
 @_register
-class Adagrad(_presets.Adagrad, _Optimizer): ...
+class BlocksparseAdam(_adam.BlocksparseAdam, Adam): ...
 
 
 @_register
-class RMSprop(_presets.RMSprop, _Optimizer): ...
+class SGD(_sgd.SGD, Optimizer, _StockSGD): ...
 
 
 @_register
-class Ftrl(_presets.Ftrl, _Optimizer):
-    _leading = (  # the stock class takes `name` before its last two arguments
-        "learning_rate_power",
-        "initial_accumulator_value",
-        "l1_regularization_strength",
-        "l2_regularization_strength",
-        "name",
-    )
+class Adafactor(_adafactor.Adafactor, Optimizer): ...
 
 
 @_register
-class Lion(_presets.Lion, _Optimizer): ...
+class Adagrad(_adagrad.Adagrad, Optimizer, _StockAdagrad): ...
 
 
 @_register
-class YellowFin(_presets.YellowFin, _Optimizer): ...
+class RMSprop(_rmsprop.RMSprop, Optimizer, _StockRMSprop):
+    _slot_aliases = {"v": "rms", "mean": "mg"}
+
+
+@_register
+class Ftrl(_ftrl.Ftrl, Optimizer, _StockFtrl):
+    def __init__(  # the stock class takes `name` before its last two arguments
+        self,
+        learning_rate: _types.Rate = 1e-3,
+        learning_rate_power: _types.Live = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: _types.Live = 0.0,
+        l2_regularization_strength: _types.Live = 0.0,
+        name: str | None = None,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        beta: _types.Live = 0.0,
+        **options: _Any,
+    ) -> None:
+        self._construct(locals())
+
+
+@_register
+class Lion(_lion.Lion, Optimizer): ...
+
+
+@_register
+class YellowFin(_yellowfin.YellowFin, Optimizer): ...

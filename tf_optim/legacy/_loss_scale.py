@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import scalars
+from tf_optim._base import compat, scalars
 from tf_optim._keras import loss_scale
-from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy, usable
+from tf_optim._state import saving
+from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.legacy._keras import keras, register
 from tf_optim.legacy._optimizer import Optimizer, OptimizerV2
 
@@ -21,7 +22,7 @@ _StockWrapper: Any = next(
 
 
 @register
-class LossScaleOptimizer(loss_scale.Forwarding, _StockWrapper):
+class LossScaleOptimizer(loss_scale.Wrapper, _StockWrapper):
     __doc__ = (
         loss_scale.DOC
         + """    dynamic: False keeps the scale at `initial_scale`.
@@ -52,24 +53,38 @@ and `fit` leave the unscaling to the fused step.
         )
         if dynamic is False and policy != Policy(policy.initial_scale):
             raise ValueError("With `dynamic=False` the scale neither grows nor backs off.")
+        loss_scale.enclose(inner_optimizer)
         super().__init__(inner_optimizer, dynamic, initial_scale, dynamic_growth_steps)
-        inner_optimizer._in_own_wrapper = True
-        self._policy = policy
-        self._dynamic_scale = None
+        self._scale_variables = []
         if dynamic:
-            stock = self._loss_scale
-            bad_steps = stock._add_weight("bad_steps", 0, tf.int64)
-            self._dynamic_scale = DynamicScale(
-                policy, stock.current_loss_scale, stock.counter, bad_steps
-            )
+            fields = compat.V2WrapperFields(self)
+            self._scale_variables = [*fields.scale_and_count(), fields.add_counter("bad_steps")]
+        self._policy = policy
+
+    @property
+    def _dynamic_scale(self) -> DynamicScale | None:
+        variables = self._scale_variables
+        return loss_scale.dynamic_scale(self._policy, variables) if variables else None
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        return self._dynamic_scale.current() if self._dynamic_scale else super().loss_scale
 
     def build(self, var_list: Iterable[Any]) -> None:
-        self._optimizer.build(var_list)
+        self.inner_optimizer.build(var_list)
 
     def _step(self, pairs: Any, name: str | None, aggregate: bool, divisor: Any) -> Any:
-        record = self._dynamic_scale.record if self._dynamic_scale else None
-        return self._optimizer._step(pairs, name, aggregate, LossScaling(divisor, record))
+        pairs = list(pairs)
+        grads, variables = zip(*pairs, strict=True) if pairs else ((), ())
+        named = {} if aggregate else {"experimental_aggregate_gradients": False}
 
+        def apply(unscaled: Any) -> Any:
+            given = list(zip(unscaled, variables, strict=True))
+            return self.inner_optimizer.apply_gradients(given, name=name, **named)
+
+        return self._step_inside(grads, variables, divisor, apply, summed=not aggregate)[0]
+
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Any, Any]],
@@ -79,6 +94,7 @@ and `fit` leave the unscaling to the fused step.
         """Takes one step with gradients that are already unscaled, and adapts the scale."""
         return self._step(grads_and_vars, name, experimental_aggregate_gradients, 1.0)
 
+    @tf.autograph.experimental.do_not_convert
     def minimize(
         self,
         loss: Any,
@@ -96,13 +112,13 @@ and `fit` leave the unscaling to the fused step.
             value = loss() if callable(loss) else loss
             return value * tf.cast(scale, value.dtype)
 
-        pairs = self._optimizer._compute_gradients(scaled_loss, var_list, grad_loss, tape=tape)
+        pairs = self.inner_optimizer._compute_gradients(scaled_loss, var_list, grad_loss, tape=tape)
         return self._step(pairs, name, True, scalars.read(scale))
 
     @property
     def weights(self) -> list[tf.Variable]:
         """Unlike the stock wrapper's, these include the scale, so that an .h5 file keeps it."""
-        return [*self._optimizer.weights, *(self._dynamic_scale or ())[1:]]
+        return [*self.inner_optimizer.weights, *self._scale_variables]
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
@@ -112,8 +128,7 @@ and `fit` leave the unscaling to the fused step.
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Also takes what the stock wrapper saved, which has no scale."""
-        values, inner = list(weights), self._optimizer.weights
-        self._optimizer._assign_all(inner if len(values) == len(inner) else self.weights, values)
+        self.inner_optimizer._set_weights_and(saving.as_arrays(weights), self._scale_variables)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
@@ -121,8 +136,13 @@ and `fit` leave the unscaling to the fused step.
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        """Also takes the config of tf_keras's wrapper, whose stock optimizer becomes ours."""
         inner = config["inner_optimizer"]
-        if isinstance(inner, Mapping) and inner.get("registered_name"):
+        if isinstance(inner, Mapping):
             # The .h5 loader goes by the class's name alone, and would take our Adam for Keras's.
-            inner = {**inner, "class_name": inner["registered_name"]}
+            name = inner.get("registered_name") or inner["class_name"]
+            names = name, f"tf_optim>{name}"
+            found = [keras.utils.get_registered_object(each, custom_objects) for each in names]
+            if any(found):
+                inner = next(filter(None, found)).from_config(inner["config"], custom_objects)
         return super().from_config({**config, "inner_optimizer": inner}, custom_objects)

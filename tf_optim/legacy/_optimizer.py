@@ -1,123 +1,188 @@
 """The engine as an OptimizerV2."""
 
+import copy
 import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import checks, scalars, views
-from tf_optim._keras import optimizer
-from tf_optim._step import replicas
+from tf_optim._base import compat, replicas, scalars, views
+from tf_optim._keras import config, extension_points, optimizer
+from tf_optim._rules.custom import CustomRule
+from tf_optim._spec import grouping
+from tf_optim._spec.arguments import Pairs
+from tf_optim._state import matching, saving, snapshot, state
+from tf_optim._state.state import Initial
+from tf_optim._step import gradients
 from tf_optim._step.engine import Engine
-from tf_optim._step.loss_scale import LossScaling
-from tf_optim._step.store import LEARNING_RATE, Initial
+from tf_optim.legacy._hypers import RATE, Hypers
 from tf_optim.legacy._keras import keras
+from tf_optim.legacy._subclasses import Subclassing
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
+_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
-class Optimizer(optimizer.Optimizer, OptimizerV2):
+class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
+    """The base of every optimizer, and of one that you write in Python.
+
+    Write a subclass as for `OptimizerV2`: hyperparameters with `_set_hyper`, slots in
+    `_create_slots`, and the update in `_resource_apply_dense` and `_resource_apply_sparse`. It then
+    has groups, `lr_map`, accumulation, skipping and the average, and its state is saved with its
+    variables. `help(tf_optim.legacy.Adam)` lists the arguments.
+    """
+
     _HAS_AGGREGATE_GRAD = True
+    _front_end, _keras, _points = "legacy", keras, extension_points.V2
     _trailing = ("name",)
-    _front_end_defaults = {"gradient_aggregator": None, "gradient_transformers": None}
-    _is_wrapped_by_loss_scale_optimizer = False
-    _in_own_wrapper = False
+    _only_here = ("gradient_aggregator",)
+    _stock_settings, _left_to_callers = _CLIPS, ()
+    _untracked = ("base_optimizer",)  # of Keras's wrapper, for checkpoints of TensorFlow 2.3
     _shown_iterations: tf.Variable | None = None
+    _is_being_loaded = False
+    gradient_aggregator: Any
 
-    def _rename(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        epsilon = kwargs.get("epsilon", True)
+    def __init__(
+        self,
+        name: str,
+        gradient_aggregator: Callable[[Pairs], Pairs] | None = None,
+        gradient_transformers: Sequence[Callable[[Pairs], Pairs]] | None = None,
+        **options: Any,
+    ) -> None:
+        self._construct(locals())
+
+    def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
+        epsilon = given.get("epsilon", True)
         if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family == "adam"):
-            kwargs = kwargs | {"epsilon": keras.backend.epsilon()}
-        if "lr" not in kwargs or "learning_rate" in kwargs:
-            return kwargs
-        warnings.warn("The `lr` argument is deprecated; use `learning_rate`.", stacklevel=3)
-        return {"learning_rate" if name == "lr" else name: value for name, value in kwargs.items()}
+            given["epsilon"] = keras.backend.epsilon()
+        if "lr" in given["options"]:
+            warnings.warn("The `lr` argument is deprecated; use `learning_rate`.", stacklevel=4)
+            given["options"] = dict(given["options"])
+            given[RATE] = given["options"].pop("lr")
+        return given
 
-    def _initialize_front_end(self, engine: Engine, learning_rate: Any, **others: Any) -> None:
-        options = engine.options
-        clips = options.clipnorm or options.global_clipnorm or options.clipvalue
-        if clips and others.get("gradient_transformers"):
-            raise ValueError("Clipping and `gradient_transformers` cannot both be set.")
-        OptimizerV2.__init__(self, others.pop("name", None) or type(self).__name__, **others)
-        self._set_hyper("learning_rate", learning_rate)
-        self._custom_aggregator = others.get("gradient_aggregator") is not None
-        self._engine = engine
+    def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
+        name = values.get("name") or type(self).__name__
+        OptimizerV2.__init__(self, name)
+        fields = compat.V2Fields(self)
+        fields.wrapped = False
+        self.__dict__["_default_aggregator"] = self.gradient_aggregator
+        self.gradient_aggregator = values.get("gradient_aggregator") or self.gradient_aggregator
+        if learning_rate is not None:
+            fields.hypers[RATE] = learning_rate
 
-    # Callbacks change some hyperparameters of an OptimizerV2 while it trains, as variables.
+    def _attach(self, engine: Engine) -> None:
+        super()._attach(engine)
+        self._list_hypers()
+        # The stock class's `_prepare_local` reads these.
+        for attribute, name in compat.V2_ATTRIBUTES.items():
+            if name in self._recipe.names():
+                self.__dict__[attribute] = self._recipe.get(name)
 
-    def _get_setting(self, name: str) -> Any:
-        if name in self._rule.adjustable:
-            self._engine.create_scalars()
-        return super()._get_setting(name)
+    def _has_own(self, name: str) -> bool:
+        if name == "gradient_aggregator":
+            return self.gradient_aggregator is not self._default_aggregator
+        return super()._has_own(name)
 
-    def _set_setting(self, name: str, value: Any) -> None:
-        current = self._get_setting(name)
-        if isinstance(current, tf.Variable) and checks.is_number(value):
-            dataclasses.replace(self._holder(name), **{name: value})  # validates
-            current.assign(value)
-        else:
-            super()._set_setting(name, value)
-
-    def _make_hyperparameters_variables(self) -> None:
-        rule = self._engine.rule
-        for name in rule.adjustable:
-            value = getattr(rule, name)
-            if checks.is_number(value) and value != 0:  # 0 decides which slots there are
-                setattr(rule, name, _plain_variable(name, value, tf.float64))
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "gradient_transformers":
+            value = optimizer.check_transformers(value)
+        super().__setattr__(name, value)
+        # Wrappers such as Addons' Lookahead give the optimizer inside their own counter.
+        is_counter = name == compat.V2Fields.COUNTER and value is not None
+        if is_counter and "_engine" in vars(self) and self._engine.has_state:
+            self._engine.state.share(state.ITERATIONS, value)
 
     # engine.Host
+
+    def _plain_variable(self, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
+        fields, aggregation = compat.V2Fields(self), tf.VariableAggregation.ONLY_FIRST_REPLICA
+        variable = tf.Variable(
+            initial, False, name=f"{fields.name}/{name}", dtype=dtype, aggregation=aggregation
+        )
+        fields.track_in_session(keras, variable)
+        return variable
 
     def _new_variable(
         self, name: str, initial: Initial, shape: tuple[int, ...], dtype: tf.DType
     ) -> tf.Variable:
-        # `add_slot` would make a SavedModel unloadable where a slot's shape or dtype differs.
-        return _plain_variable(f"{self._name}/{name}", initial, dtype)
+        return self._plain_variable(name, initial, dtype)
+
+    def _run_in_session(self, ops: list[tf.Operation]) -> None:
+        compat.V2Fields(self).session(keras).run(ops)
+
+    def _current(self, value: Any) -> float:
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            return super()._current(value)
+        return float(keras.backend.get_value(value() if callable(value) else value))
 
     def _update_counter(self) -> tf.Variable:
-        self._make_hyperparameters_variables()
-        return OptimizerV2.iterations.fget(self)
+        fields = compat.V2Fields(self)
+        if fields.counter is None:
+            with compat.outside_traces(), self._variable_scope():
+                fields.counter = self._plain_variable("iter", 0, tf.int64)
+        return fields.counter
 
     def _rate_source(self) -> Any:
         self._create_hypers()
-        return self._hyper["learning_rate"]
+        hypers, options = compat.V2Fields(self).hypers, self._recipe.options
+        if RATE not in hypers and (options.all_groups or options.weight_decay or options.decay):
+            raise ValueError(
+                f'{type(self).__name__} has no hyperparameter "learning_rate", so groups, '
+                "`lr_map` and decay have no rate to act on."
+            )
+        return hypers.get(RATE, 1.0)
 
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
         return schedule(tf.cast(iterations, tf.float32))
 
     def _expects_overflow(self) -> bool:
         mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
-        return mixed or self._is_wrapped_by_loss_scale_optimizer
+        return mixed or compat.V2Fields(self).wrapped
 
     # OptimizerV2's interface
 
     @property
     def iterations(self) -> tf.Variable:
         """The number of real updates, which leaves out micro-steps and skipped steps."""
-        counter = self._engine.scalars["iterations"]
-        if not self._is_wrapped_by_loss_scale_optimizer or self._in_own_wrapper:
+        counter = self._update_counter()
+        if not compat.V2Fields(self).wrapped or self._in_own_wrapper:
             return counter
         # The stock wrapper adds 1 to this variable whenever it skips a step, which would upset
         # the bias correction and the start of the average. It gets a copy, which each step resets.
         if self._shown_iterations is None:
-            with tf.init_scope(), self._variable_scope():
-                self._shown_iterations = _plain_variable("iter", counter.numpy(), tf.int64)
+            with compat.outside_traces(), self._variable_scope():
+                first = counter.numpy() if tf.executing_eagerly() else 0
+                self._shown_iterations = self._plain_variable("shown_iter", first, tf.int64)
         return self._shown_iterations
 
     @iterations.setter
     def iterations(self, variable: tf.Variable) -> None:
         OptimizerV2.iterations.fset(self, variable)
 
+    @tf.autograph.experimental.do_not_convert
     def build(self, var_list: Iterable[Any]) -> None:
-        """Creates the state, and resolves the groups."""
-        self._engine.build(list(var_list))
+        """Creates the state of those that have none yet, and resolves their groups."""
+        self._create_all_weights(list(var_list))
 
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
-        self.build(var_list)
+        variables = list(var_list)
+        self._is_being_loaded = any(n == "load_model_from_hdf5" for n, _ in compat.callers(4))
+        with self._engine.lock:
+            self._create_hypers()
+            Subclassing._create_slots(self, variables)
+            with self._subclass_state.building():
+                self._create_slots(variables)
+            self._collect_state()
 
-    def _create_slots(self, var_list: Iterable[Any]) -> None:
-        self.build(var_list)
+    def _meet(self, variables: Sequence[Any]) -> None:
+        with self._engine.lock:
+            if self._engine.unknown(variables):
+                self._create_all_weights(variables)
+            self._check_hypers()
+            self._collect_state()
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return self.scale_loss(loss)
@@ -125,79 +190,154 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
     def get_gradients(self, loss: tf.Tensor, params: Any) -> list[tf.Tensor]:
         return super().get_gradients(self.scale_loss(loss), params)
 
+    @tf.autograph.experimental.do_not_convert
     def apply_gradients(
         self,
         grads_and_vars: Iterable[tuple[Any, Any]],
         name: str | None = None,
         experimental_aggregate_gradients: bool = True,
     ) -> Any:
-        """Takes one step, and returns `iterations`."""
-        return self._step(grads_and_vars, name, experimental_aggregate_gradients, None)
-
-    def _step(
-        self,
-        grads_and_vars: Iterable[tuple[Any, Any]],
-        name: str | None,
-        aggregate: bool,
-        scaling: LossScaling | None,
-    ) -> Any:
+        """Takes one step. It returns `iterations`, or in a TensorFlow 1 graph the op to run."""
         pairs = list(grads_and_vars)
         if not pairs:
             return tf.no_op()
-        if not self._engine.built:
-            self.build(variable for _, variable in pairs)
-        with tf.name_scope(name or self._name):
-            if aggregate and (self._custom_aggregator or self.gradient_transformers):
-                pairs, aggregate = self._aggregate_gradients(pairs), False
-            for transform in self.gradient_transformers:
-                pairs = transform([pair for pair in pairs if pair[0] is not None])
-            grads, variables = zip(*pairs, strict=True)
-            self._engine.step(grads, variables, summed=not aggregate, scaling=scaling)
-            counter = self._engine.scalars["iterations"]
-            if self.iterations is not counter:
-                views.local(self.iterations).assign(views.local(counter))
-        if self.iterations is not counter and not tf.executing_eagerly():
+        grads, variables = zip(*pairs, strict=True)
+        self._meet(variables)
+        divisor = self._recipe.options.loss_scale_factor or 1.0
+        with tf.name_scope(name or compat.V2Fields(self).name):
+            if experimental_aggregate_gradients and self._sees_gradients:
+                grads, variables = self._aggregated(
+                    gradients.unscaled(grads, variables, divisor), variables
+                )
+                divisor = 1.0
+            elif experimental_aggregate_gradients:
+                grads = self._engine.summed(grads, variables)
+            step, shown = self._transformed(grads, variables, divisor), self.iterations
+            counter = self._update_counter()
+
+            def run() -> None:
+                self._run_step(*step)
+                if shown is not counter:
+                    views.local(shown).assign(views.local(counter))
+
+            op = self._as_op(run, variables)
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            return op
+        if shown is not counter and not tf.executing_eagerly():
             return replicas.shared_op()  # like the other branch of the stock wrapper's `cond`
-        return self.iterations
+        return shown
+
+    def _aggregated(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, Any]:
+        pairs = list(zip(grads, variables, strict=True))
+        given = [pair for pair in pairs if pair[0] is not None]
+        if given:
+            given = list(self._aggregate_gradients(self._transform_unaggregated_gradients(given)))
+        grads, variables = zip(*given, *(pair for pair in pairs if pair[0] is None), strict=True)
+        self._meet(variables)
+        return grads, variables
+
+    def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
+        """A TensorFlow 1 graph orders nothing by itself, but a function within it does."""
+        if tf.executing_eagerly() or tf.inside_function():
+            work()
+            return tf.no_op()
+        self._meet(variables)
+
+        def traced() -> tf.Tensor:
+            work()
+            return tf.constant(0)
+
+        return tf.group(tf.function(traced, autograph=False)())
 
     def __dir__(self) -> list[str]:
         # A checkpoint saves the slots of whatever lists this name, and refuses any that it has
         # already met as a child, as it has ours.
         return [name for name in super().__dir__() if name != "get_slot_names"]
 
-    def get_slot_names(self) -> list[str]:
-        if self._is_wrapped_by_loss_scale_optimizer:  # the wrapper would offer them to a checkpoint
-            return []
-        names = (name for member in self._engine.members for name in member.arrays)
-        return list(dict.fromkeys(names))
+    # Saving
 
-    def get_slot(self, var: tf.Variable, slot_name: str) -> tf.Variable:
-        """A slot as it is stored. `read_state` decodes it."""
-        return self._engine.member(var).arrays[slot_name]
+    def _named_weights(self) -> dict[str, tf.Variable]:
+        self._collect_state()
+        self._engine.settled()
+        return {name: v for name, v in self._engine.arrays().items() if not name.endswith(RATE)}
 
     @property
     def weights(self) -> list[tf.Variable]:
-        self._engine.create_scalars()
-        self._engine.store.warn_if_incomplete()
-        return [v for name, v in self._engine.store.variables.items() if name != LEARNING_RATE]
+        return list(self._named_weights().values())
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Assigns a value to each of `weights`, or raises and assigns none."""
-        self._assign_all(self.weights, weights)
+        self._set_weights_and(saving.as_arrays(weights), [])
 
-    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        children = super()._trackable_children(save_type, **kwargs)
-        # A loss-scaling wrapper tracks its own state through the optimizer inside it.
-        scale = OptimizerV2._lookup_dependency(self, "loss_scale")
-        if scale is not None:
-            children["loss_scale"] = scale
+    def _set_weights_and(self, values: list[Any], more: list[tf.Variable]) -> None:
+        """`more` are a wrapper's variables, whose values come last if they are there at all."""
+        engine, loading, self._is_being_loaded = self._engine, self._is_being_loaded, False
+        if not values and not engine.built:
+            return
+        # An .h5 file has a plain list, and the config beside it says what that is.
+        manifest = engine.remembered.config.get("state", {}) if engine.remembered else {}
+        listed = [spec for spec in manifest.get("arrays", ()) if not spec[0].endswith(RATE)]
+        if not (
+            listed and (loading or not engine.built) and len(values) - len(listed) in (0, len(more))
+        ):
+            saving.assign_in_order(engine.state, self.weights + more, values, len(more))
+            return
+        arrays = {name: value for (name, _, _), value in zip(listed, values, strict=False)}
+        shared = [name for name in manifest["shared"] if name in arrays]
+        saved = snapshot.parse({**manifest, "arrays": listed, "shared": shared}, arrays)
+        scale = list(zip(more, values[len(listed) :], strict=False))
+        for variable, value in scale:
+            snapshot.check_array(variable.name, value, variable.dtype, ())
+        saved.values_were_saved = loading
+        engine.load(saved)
+        engine.state.execute(op for pair in scale for op in replicas.assign(*pair))
+
+    def _state_in_config(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        return manifest
+
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        children = super().checkpoint_children(exporting)
+        if exporting and self._shown_iterations is not None:
+            children["shown_iterations"] = self._shown_iterations
         return children
 
-    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
-        """A stock optimizer's checkpoint offers slots, which are not ours."""
+    def __getstate__(self) -> dict[str, Any]:
+        """The state waits in the copy for the variables, whether the same ones or copies."""
+        engine, fields, saved = self._engine, compat.V2Fields(self), None
+        if engine.has_state:
+            self._named_weights()
+            arrays = {name: variable.numpy() for name, variable in engine.arrays().items()}
+            saved = snapshot.parse(engine.manifest(), arrays)
+            for record, member in zip(saved.records, engine.state.members, strict=False):
+                record.identity = record.identity._replace(key=matching.lasting_key(member.source))
+        recipe = copy.copy(self._recipe)
+        groups = [grouping.as_dict(group) for group in recipe.options.groups]
+        recipe.options = dataclasses.replace(recipe.options, groups=groups)
+        recipe.exclusions = type(recipe.exclusions)()
+        slots = {id(v) for m in engine.state.members for v in m.extras.values()} if saved else ()
+        held = {name: value for name, value in vars(self).items() if name not in _REMADE}
+        held |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
+        return {"held": held, "recipe": recipe, "saved": saved, "resolved": config.resolved(self)}
+
+    def __setstate__(self, copied: dict[str, Any]) -> None:
+        self.__dict__.update(copied["held"])
+        self._attach(Engine(self, copied["recipe"]))
+        config.take_up(self, copied["resolved"])
+        if copied["saved"] is not None:
+            for record in copied["saved"].records:
+                record.identity = matching.in_this_process(record.identity)
+            self._engine.load(copied["saved"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        clone = memo[id(self)] = type(self).__new__(type(self))
+        strategy = compat.strategy_of(self)
+        memo[id(strategy)] = strategy
+        with self._variable_scope():
+            clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return clone
 
     def _serialize_rate(self, rate: Any) -> Any:
         return keras.optimizers.schedules.serialize(rate)
@@ -207,10 +347,9 @@ class Optimizer(optimizer.Optimizer, OptimizerV2):
         return keras.optimizers.schedules.deserialize(config, custom_objects=custom_objects)
 
     def get_config(self) -> dict[str, Any]:
-        rate = self._plain(self._hyper["learning_rate"])
-        return {"name": self._name, "learning_rate": rate, **self._settings_config()}
+        fields = compat.V2Fields(self)
+        rate = {} if self._rule is CustomRule else {RATE: config.plain(self, fields.hypers[RATE])}
+        return {"name": fields.name, **rate, **config.settings(self, ())}
 
 
-def _plain_variable(name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
-    aggregation = tf.VariableAggregation.ONLY_FIRST_REPLICA
-    return tf.Variable(initial, trainable=False, name=name, dtype=dtype, aggregation=aggregation)
+_REMADE = ("_engine", "_recipe", "_subclass_state", "_node", "_wrapping")

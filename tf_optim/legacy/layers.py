@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tf_optim._base import compat
 from tf_optim._keras import layers as _shared
 from tf_optim.legacy._keras import keras
 from tf_optim.legacy._keras import register as _register
@@ -22,11 +23,8 @@ class FakeQuantize(_shared.FakeQuantize, keras.layers.Wrapper):
 
     def build(self, input_shape: Any) -> None:
         super().build(input_shape)
-        # The wrapper adds the activity loss now. Keras would go on reporting a symbolic one from
-        # the model in which the layer was first called.
         if self.layer.activity_regularizer is not None:
-            self._activity_regularizer = self.layer.activity_regularizer
-            self.layer._losses.clear()
+            compat.take_over_activity_loss(self, self.layer)
 
 
 def fake_quantize(model: Any, quant_delay: int = 0) -> Any:

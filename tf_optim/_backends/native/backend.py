@@ -1,35 +1,148 @@
 """The two calls of a step, as one op each. cc/host/plan.h describes the plan."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import Call, Item, SparseRows
+from tf_optim._backends.call import SKIP, Batch, Call, Gradient, Obstacle, Settings, SparseRows
 from tf_optim._backends.native import library
-from tf_optim._base import scalars
+from tf_optim._base import compat, scalars
 from tf_optim._state.layout import AVERAGE, Layout
+from tf_optim._state.member import Member
+
+_COMMON = Settings._fields.index("micro_steps")
+
+
+def device_type(device: str) -> str:
+    """TensorFlow puts an op that names no device on a GPU if there is one."""
+    named = tf.DeviceSpec.from_string(device).device_type
+    return named or ("GPU" if tf.config.list_logical_devices("GPU") else "CPU")
 
 
 class NativeBackend:
     name = "native"
 
-    def measure(self, items: list[Item], call: Call) -> tf.Tensor:
-        return library.load().ops.tf_optim_measure(**_arguments(items, call))
+    def obstacle(self, device: str, dtype: tf.DType) -> Obstacle | None:
+        native, kind = library.load(), device_type(device)
+        if native.problem:
+            return Obstacle(native.problem, library.CURE)
+        if dtype == tf.float64 or dtype.is_complex:
+            return Obstacle(f"the kernels do not take {dtype.name} weights")
+        if kind not in ("CPU", "GPU"):
+            return Obstacle(f"there are no kernels for a {kind}")
+        if compat.in_xla() and not native.has_xla:
+            return Obstacle(f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}")
+        if kind == "GPU" and not native.has_cuda:
+            cure = f"Install nvcc. {library.CURE}"
+            return Obstacle("the op library was built without CUDA", cure)
+        return None
 
-    def apply(self, items: list[Item], call: Call) -> tf.Tensor:
-        return library.load().ops.tf_optim_apply(**_arguments(items, call))
+    def prepare(self, batch: Batch) -> "NativeRunner":
+        return NativeRunner(batch)
 
 
-def _header(call: Call) -> str:
-    options = call.options
-    words = [f"v1 variables={call.variable_count} seed={options.seed}"]
-    words += [f"accumulate={options.micro_steps}"]
-    words += [name for name in ("zero_infs", "zero_nans") if getattr(options, name)]
-    return " ".join(words)
+class _Form(NamedTuple):
+    """All that a plan depends on beyond its batch."""
+
+    sparse: frozenset[int] = frozenset()  # rows, like the next
+    staged: frozenset[int] = frozenset()
 
 
-def _line(layout: Layout) -> str:
-    words = [layout.kernel.name, f"id={layout.index}"]
+class NativeRunner:
+    def __init__(self, batch: Batch) -> None:
+        self._batch, options = batch, batch.options
+        self._accumulates = options.micro_steps > 1
+        self._rounds = any(member.layout.rounds_at_random for member in batch.members)
+        words = [f"v1 variables={batch.size} seed={options.seed} accumulate={options.micro_steps}"]
+        words += [name for name in ("zero_infs", "zero_nans") if getattr(options, name)]
+        words += ["counted"] * self._accumulates + ["streams"] * self._rounds + ["weights_first"]
+        words.append("coefficients=" + ",".join(batch.members[0].layout.kernel.coefficients))
+        self._header = " ".join(words)
+        self._is_local_cpu = batch.device.startswith("/job:localhost/") and "CPU" in batch.device
+        # TensorFlow keeps a kernel for each signature that an eager op has had. So a missing
+        # gradient is an empty one of the kind that its variable had last, and the plan stays.
+        self._latest: list[Any] = [(False, member.layout.dtype) for member in batch.members]
+        self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
+
+    def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        return self._run(library.load().ops.tf_optim_measure, gradients, call)
+
+    def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        if call.live is not True and self._accumulates:
+            given, settings = np.array([g is not None for g in gradients]), call.settings
+            settings = settings._replace(
+                action=scalars.select(call.live, settings.action, SKIP),
+                average_rate=scalars.select(given, settings.average_rate, 0.0),
+                overwrite=scalars.select(given, settings.overwrite, 0.0),
+            )
+            call = call._replace(settings=settings)
+        return self._run(library.load().ops.tf_optim_apply, gradients, call)
+
+    def _run(self, op: Any, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        is_eager = tf.executing_eagerly()
+        members, inputs, sparse = self._inputs(gradients, all_members=is_eager or self._accumulates)
+        form = _Form(sparse, call.staged)
+        if is_eager:
+            plan, state = self._eager_plan_and_state(form)
+        else:
+            plan, weights, arrays = self._plan(members, form, optional=self._accumulates)
+            state = [variable.handle for variable in weights + arrays]
+        values = call.settings
+        extras = [values.micro_steps] * self._accumulates + [values.streams] * self._rounds
+        settings = [scalars.tensor(x) for x in (*values[:_COMMON], *extras, *call.coefficients)]
+        return op(state=state, inputs=inputs, settings=settings, plan=plan)
+
+    def _inputs(
+        self, gradients: Sequence[Gradient], all_members: bool
+    ) -> tuple[Sequence[Member], list[tf.Tensor], frozenset[int]]:
+        members, sparse, latest = [], [], self._latest
+        inputs: list[tf.Tensor] = []
+        empty = functools.cache(lambda dtype: tf.zeros([0], dtype))
+        for k, (member, gradient) in enumerate(zip(self._batch.members, gradients, strict=True)):
+            if isinstance(gradient, SparseRows):
+                latest[k] = True, gradient.values.dtype
+                inputs += gradient
+            elif gradient is not None:
+                latest[k] = False, gradient.dtype
+                inputs.append(gradient)
+            elif all_members:
+                inputs += map(empty, (latest[k][1], *[tf.int64] * 2 * latest[k][0]))
+            else:
+                continue
+            members.append(member)
+            if latest[k][0]:
+                sparse.append(member.row)
+            if member.gate is not None:
+                inputs.append(tf.convert_to_tensor(member.gate))
+        return members, inputs, frozenset(sparse)
+
+    def _plan(
+        self, members: Sequence[Member], form: _Form, optional: bool
+    ) -> tuple[str, list[tf.Variable], list[tf.Variable]]:
+        """The plan, the weights, and the other arrays."""
+        lines, arrays = [self._header + " optional" * optional], []
+        for member in members:
+            averaged = AVERAGE in member.arrays and member.row not in form.staged
+            line = _line(member.layout, member.row) + " average" * averaged
+            lines.append(line + " sparse" * (member.row in form.sparse))
+            arrays += [member.arrays[n] for n in member.layout.rule_arrays + (AVERAGE,) * averaged]
+        return "\n".join(lines), [member.variable for member in members], arrays
+
+    def _eager_plan_and_state(self, form: _Form) -> tuple[str, list[tf.Tensor]]:
+        """TensorFlow spends microseconds on each input, so a CPU takes all handles as one."""
+        eager = self._eager
+        if eager is None or eager[0] != form:
+            plan, weights, arrays = self._plan(self._batch.members, form, optional=True)
+            state = [variable.handle for variable in weights + arrays]
+            eager = self._eager = form, plan, [tf.stack(state)] if self._is_local_cpu else state
+        return eager[1:]
+
+
+def _line(layout: Layout, row: int) -> str:
+    words = [layout.kernel.name, f"id={row}"]
     words += [name for name in ("lazy", "skip_zero_rows") if getattr(layout, name)]
     if layout.packed_gate:
         words.append("gate=packed")
@@ -37,42 +150,3 @@ def _line(layout: Layout) -> str:
         if pair:
             words.append(f"{key}={pair[0]}x{pair[1]}")
     return " ".join(words)
-
-
-def _plan_and_state(items: list[Item], call: Call) -> tuple[str, list[tf.Tensor]]:
-    lines, state = [_header(call)], []
-    for member, gradient, averaged in items:
-        sparse = isinstance(gradient, SparseRows)
-        lines.append(_line(member.layout) + " average" * averaged + " sparse" * sparse)
-        names = member.layout.rule_arrays + (AVERAGE,) * averaged
-        state += [member.weight.handle, *(member.arrays[name].handle for name in names)]
-    return "\n".join(lines), state
-
-
-def _eager_plan_and_state(items: list[Item], call: Call) -> tuple[str, list[tf.Tensor]]:
-    """The same, kept from call to call, and with the handles as one input.
-
-    TensorFlow spends about 5 microseconds on each input. A graph cannot be spared that, since it
-    needs the separate handles to order reads and writes, and so does XLA.
-    """
-    device = items[0].member.device
-    key = [(id(member), type(gradient), averaged) for member, gradient, averaged in items]
-    if device not in call.cache or call.cache[device][0] != key:
-        plan, state = _plan_and_state(items, call)
-        if device.startswith("/job:localhost/") and "CPU" in device:
-            state = [tf.stack(state)]
-        call.cache[device] = key, plan, state
-    return call.cache[device][1:]
-
-
-def _arguments(items: list[Item], call: Call) -> dict[str, Any]:
-    inputs: list[tf.Tensor] = []
-    for member, gradient, _ in items:
-        inputs += gradient if type(gradient) is SparseRows else (gradient,)
-        if member.gate is not None:
-            inputs.append(tf.convert_to_tensor(member.gate))
-    plan, state = (_eager_plan_and_state if tf.executing_eagerly() else _plan_and_state)(
-        items, call
-    )
-    settings = [scalars.tensor(value) for value in (*call.settings, *call.coefficients)]
-    return {"state": state, "inputs": inputs, "settings": settings, "plan": plan}

@@ -1,52 +1,79 @@
 """The two calls of a step, in stock ops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Call, Item, SparseRows
+from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Batch, Call, Gradient, SparseRows
 from tf_optim._backends.portable.work import RowWork, Work
 from tf_optim._base import scalars
 from tf_optim._rules import adafactor
 from tf_optim._state import storage
-from tf_optim._state.layout import COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
+from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
+from tf_optim._state.member import Member
 
 
 class PortableBackend:
     name = "portable"
 
-    def measure(self, items: list[Item], call: Call) -> tf.Tensor:
-        with tf.control_dependencies(_check_inputs(items)):
-            return _table(items, [_measure(_work(item, call)) for item in items], call)
+    def obstacle(self, device: str, dtype: tf.DType) -> None:
+        return None
 
-    def apply(self, items: list[Item], call: Call) -> tf.Tensor:
-        def update() -> tf.Tensor:
-            return _table(items, [[_update(_work(item, call), item)] for item in items], call)
-
-        def nothing() -> tf.Tensor:
-            return tf.zeros([call.variable_count, SUM_COUNT], tf.float64)
-
-        def accumulate() -> tf.Tensor:
-            for item in items:
-                _accumulate(_work(item, call))
-            return nothing()
-
-        def no_update() -> tf.Tensor:
-            if call.options.micro_steps == 1:
-                return nothing()
-            return tf.cond(action == ACCUMULATE, accumulate, nothing)
-
-        action = call.settings.action
-        with tf.control_dependencies(_check_inputs(items)):
-            if not isinstance(action, tf.Tensor):
-                return update() if action == UPDATE else nothing()
-            return tf.cond(action == UPDATE, update, no_update)
+    def prepare(self, batch: Batch) -> "PortableRunner":
+        return PortableRunner(batch)
 
 
-def _check_inputs(items: list[Item]) -> list[tf.Operation]:
+class PortableRunner:
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+
+    def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        with tf.control_dependencies(check_inputs(self._batch, gradients)):
+            works = _works(self._batch, gradients, call)
+            return table(works, [_measure(work) for work in works])
+
+    def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        batch = self._batch
+
+        def update() -> list[tf.Tensor]:
+            works = _works(batch, gradients, call)
+            return [table(works, [[_update(work)] for work in works])]
+
+        with tf.control_dependencies(check_inputs(batch, gradients)):
+            return act([batch], call, update, lambda: accumulate(batch, gradients, call))[0]
+
+
+def act(
+    batches: Sequence[Batch],
+    call: Call,
+    update: Callable[[], list[tf.Tensor]],
+    micro_step: Callable[[], None],
+) -> list[tf.Tensor]:
+    """Takes the branch of the call's action, and returns each batch's sums."""
+    action = call.settings.action
+
+    def no_update() -> list[tf.Tensor]:
+        if batches[0].options.micro_steps > 1:
+            scalars.when(action == ACCUMULATE, micro_step)
+        return [tf.zeros([batch.size, SUM_COUNT], tf.float64) for batch in batches]
+
+    if not isinstance(action, tf.Tensor):
+        return update() if action == UPDATE else no_update()
+    return tf.nest.flatten(tf.cond(action == UPDATE, update, no_update))
+
+
+def entries(batch: Batch, gradients: Sequence[Gradient]) -> list[tuple[Member, Gradient]]:
+    """The members that may take part."""
+    pairs = zip(batch.members, gradients, strict=True)
+    return [(member, g) for member, g in pairs if g is not None or member.layout.accumulates]
+
+
+def check_inputs(batch: Batch, gradients: Sequence[Gradient]) -> list[tf.Operation]:
     """Assertions that must pass before any variable is written."""
     checks = []
-    for member, gradient, _ in items:
+    for member, gradient in zip(batch.members, gradients, strict=True):
+        if gradient is None:
+            continue
         layout = member.layout
         values: tf.Tensor = gradient
         shape, known = list(layout.shape), True
@@ -66,55 +93,60 @@ def _check_inputs(items: list[Item]) -> list[tf.Operation]:
     return [check for check in checks if check is not None]
 
 
-def _work(item: Item, call: Call) -> Work:
-    kind = RowWork if RowWork.suits(item.member, item.gradient) else Work
-    return kind(item.member, item.gradient, call)
+def _works(batch: Batch, gradients: Sequence[Gradient], call: Call) -> list[Work]:
+    return [
+        (RowWork if RowWork.suits(member, gradient) else Work)(member, gradient, batch, call)
+        for member, gradient in entries(batch, gradients)
+    ]
 
 
-def _table(items: list[Item], rows: Sequence[list[tf.Tensor]], call: Call) -> tf.Tensor:
+def table(works: Sequence[Work], rows: Sequence[list[tf.Tensor]]) -> tf.Tensor:
     values = tf.pad(tf.stack(rows), [[0, 0], [0, SUM_COUNT - len(rows[0])]])
-    indices = [[item.member.layout.index] for item in items]
-    return tf.scatter_nd(indices, values, [call.variable_count, SUM_COUNT])
+    indices = [[work.member.row] for work in works]
+    return tf.scatter_nd(indices, values, [works[0].batch.size, SUM_COUNT])
 
 
-def _squares(work: Work, g: tf.Tensor) -> tf.Tensor:
+def squares(work: Work, g: tf.Tensor) -> tf.Tensor:
     return work.total(tf.square(tf.cast(g, tf.float64)))
 
 
 def _measure(work: Work) -> list[tf.Tensor]:
-    rule = work.call.rule
+    rule = work.batch.rule
     overflowed = storage.both(~tf.math.is_finite(work.raw), work.open)
     g = work.unclipped()
-    squares = _squares(work, g)
+    total = squares(work, g)
     clipped = work.clipped_by_value(g)
-    clipped_squares = squares if clipped is g else _squares(work, clipped)
-    sums = [squares, tf.cast(tf.reduce_any(overflowed), tf.float64), clipped_squares]
+    clipped_total = total if clipped is g else squares(work, clipped)
+    sums = [total, tf.cast(tf.reduce_any(overflowed), tf.float64), clipped_total]
     if rule.sums_pass == "measure":
         sums += map(work.total, rule.terms([], clipped, work.read_weights(), work.read_slots()))
     return sums
 
 
-def _accumulate(work: Work) -> None:
-    arrays = work.member.arrays
-    listed = storage.both(work.open, work.by_row(work.listed))
-    storage.write(arrays[GRADIENT_SUM], work.accumulated(), listed)
-    if MARKS in arrays:
-        storage.write(arrays[MARKS], tf.ones_like(arrays[MARKS]), work.listed)
+def accumulate(batch: Batch, gradients: Sequence[Gradient], call: Call) -> None:
+    for member, gradient in zip(batch.members, gradients, strict=True):
+        if gradient is None:
+            continue
+        work, arrays = Work(member, gradient, batch, call), member.arrays
+        listed = storage.both(work.open, work.by_row(work.listed))
+        storage.write(arrays[GRADIENT_SUM], work.accumulated(), listed)
+        if MARKS in arrays:
+            storage.write(arrays[MARKS], tf.ones_like(arrays[MARKS]), work.listed)
 
 
-def _update(work: Work, item: Item) -> tf.Tensor:
+def _update(work: Work) -> tf.Tensor:
     """Returns the gradient's sum of squares before clipping."""
-    rule, settings, arrays = work.call.rule, work.call.settings, work.member.arrays
+    rule, settings, arrays = work.batch.rule, work.call.settings, work.member.arrays
     g = work.unclipped()
-    squares = _squares(work, g)
+    total = squares(work, g)
     g = work.scaled(work.clipped_by_value(g), settings.clip_scale)
-    c: Sequence[tf.Tensor] = [work.value(value) for value in work.call.coefficients]
+    c = work.call.coefficients._make(map(work.value, work.call.coefficients))
     if work.layout.kernel.axes:
         moments = [arrays[ROW_MOMENT], arrays[COLUMN_MOMENT]]
         old = map(tf.convert_to_tensor, moments)
         g, *new = adafactor.factor(c, g, work.layout.kernel.axes, *old)
         for variable, value in zip(moments, new, strict=True):
-            storage.write(variable, value, None)
+            storage.write(variable, value, work.present)
 
     p, slots = work.read_weights(), work.read_slots()
     weight_decay = work.own(settings.weight_decay)
@@ -125,9 +157,14 @@ def _update(work: Work, item: Item) -> tf.Tensor:
     if not scalars.is_zero(weight_decay):
         p -= p * decay
     work.write(rule.step(c, g, p, slots), slots)
+    finish_update(work)
+    return total
 
+
+def finish_update(work: Work) -> None:
+    """Clears the accumulator, and advances the average unless the second stage will."""
+    member, arrays = work.member, work.member.arrays
     for name in arrays.keys() & {GRADIENT_SUM, MARKS}:
         storage.write(arrays[name], tf.zeros(arrays[name].shape, arrays[name].dtype), None)
-    if item.averaged:
-        work.advance_average(tf.convert_to_tensor(work.member.weight))
-    return squares
+    if AVERAGE in arrays and work.gradient is not None and member.row not in work.call.staged:
+        work.advance_average(tf.convert_to_tensor(member.weight))

@@ -5,26 +5,27 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from tf_optim._backends.call import Call, Member, SparseRows
+from tf_optim._backends.call import Batch, Call, Gradient, SparseRows
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Tensors, approach, clamp
 from tf_optim._state import random, storage
 from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS
+from tf_optim._state.member import Member
 from tf_optim._state.storage import Mask
 
 
 class Context:
     """A call's settings as one member sees them."""
 
-    def __init__(self, member: Member, call: Call) -> None:
-        self.member, self.layout, self.call = member, member.layout, call
+    def __init__(self, member: Member, batch: Batch, call: Call) -> None:
+        self.member, self.layout, self.batch, self.call = member, member.layout, batch, call
         self.dtype = member.layout.compute_dtype
         self.open = storage.open_elements(member)
 
     def own(self, setting: Scalar) -> Scalar:
         """This member's entry, still a float or a float64 tensor."""
-        value = setting[self.layout.index] if len(getattr(setting, "shape", ())) else setting
+        value = setting[self.member.row] if len(getattr(setting, "shape", ())) else setting
         return value if isinstance(value, tf.Tensor) else float(value)
 
     def value(self, setting: Scalar) -> tf.Tensor:
@@ -35,8 +36,12 @@ class Context:
         return tf.constant(value, self.dtype)
 
     def noise(self, stream: int) -> storage.Noise:
-        step, shape = scalars.tensor(self.call.settings.step), tf.TensorShape(self.layout.shape)
-        return lambda: random.noise(self.call.options.seed, step, self.layout.index, stream, shape)
+        def draw() -> tf.Tensor:
+            step, number = (scalars.tensor(self.own(x)) for x in (settings.step, settings.streams))
+            return random.noise(seed, step, number, stream, self.layout.tensor_shape)
+
+        settings, seed = self.call.settings, self.batch.options.seed
+        return draw
 
     @functools.cached_property
     def moving(self) -> tf.Tensor:
@@ -52,7 +57,7 @@ class Context:
         average = rounded(
             storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
         )
-        first = scalars.tensor(settings.step) == 1
+        first = scalars.tensor(self.own(settings.step)) == 1
         storage.write(variable, average, None if self.open is None else self.open | first)
         if not scalars.is_zero(settings.overwrite):
             due = (scalars.tensor(settings.overwrite) != 0) & self.moving
@@ -63,18 +68,22 @@ class Context:
 class Work(Context):
     """Works on whole arrays, with masks for closed blocks and idle rows."""
 
-    def __init__(self, member: Member, gradient: tf.Tensor | SparseRows, call: Call) -> None:
-        super().__init__(member, call)
+    def __init__(self, member: Member, gradient: Gradient, batch: Batch, call: Call) -> None:
+        super().__init__(member, batch, call)
         self.gradient = gradient
+        # Without a gradient, it takes part only if an earlier micro-step gave it one.
+        self.present = call.live[member.row] if gradient is None else None
         self.raw = self._load_raw()
         self.cleaned = self._clean(self.raw)
         self.listed = self._find_listed_rows()
         self.live = self.listed
         if MARKS in member.arrays and self.listed is not None:
             self.live = self.listed | (tf.convert_to_tensor(member.arrays[MARKS]) != 0)
-        self.active = storage.both(self.open, self.by_row(self.live))
+        self.active = storage.both(storage.both(self.open, self.by_row(self.live)), self.present)
 
     def _load_raw(self) -> tf.Tensor:
+        if self.gradient is None:
+            return tf.zeros(self.layout.shape, self.dtype)
         if not isinstance(self.gradient, SparseRows):
             return tf.cast(tf.ensure_shape(self.gradient, self.layout.shape), self.dtype)
         rows = tf.cast(tf.gather(self.gradient.values, self.gradient.order), self.dtype)
@@ -82,17 +91,19 @@ class Work(Context):
         return tf.ensure_shape(summed, self.layout.shape)
 
     def _clean(self, g: tf.Tensor) -> tf.Tensor:
-        options = self.call.options
+        options, limit = self.batch.options, self.call.settings.saturate
         if options.zero_infs:
             g = tf.where(tf.math.is_inf(g), tf.zeros_like(g), g)
         if options.zero_nans:
             g = tf.where(tf.math.is_nan(g), tf.zeros_like(g), g)
-        return clamp(g, self.value(options.saturate)) if options.saturate else g
+        return clamp(g, self.value(limit)) if limit else g
 
     def _find_listed_rows(self) -> Mask:
         if not self.layout.lazy:
             return None
         rows = self.layout.shape[0]
+        if self.gradient is None:
+            return tf.zeros([rows], tf.bool)
         if isinstance(self.gradient, SparseRows):
             ones = tf.ones_like(self.gradient.ids, tf.float32)
             return tf.math.unsorted_segment_sum(ones, self.gradient.ids, rows) > 0
@@ -113,7 +124,7 @@ class Work(Context):
 
     def unclipped(self) -> tf.Tensor:
         """The mean gradient, with zeros where the step does not apply."""
-        g = self.scaled(self.accumulated(), 1 / self.call.options.micro_steps)
+        g = self.scaled(self.accumulated(), 1 / self.call.settings.micro_steps)
         return g if self.active is None else tf.where(self.active, g, tf.zeros_like(g))
 
     def clipped_by_value(self, g: tf.Tensor) -> tf.Tensor:
@@ -139,6 +150,9 @@ class Work(Context):
         noise = functools.cache(self.noise(random.SLOT_STREAM))
         for slot in self.layout.kernel.slots:
             storage.write_slot(self.member, slot, slots[slot.name], self.active, noise)
+        self.write_weights(weights)
+
+    def write_weights(self, weights: tf.Tensor) -> None:
         stored = storage.encode(weights, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
         storage.write(self.member.weight, stored, storage.both(self.moving, self.active))
 
@@ -152,11 +166,12 @@ class RowWork(Work):
     gradient: SparseRows
 
     @staticmethod
-    def suits(member: Member, gradient: tf.Tensor | SparseRows) -> bool:
+    def suits(member: Member, gradient: Gradient) -> bool:
         layout = member.layout
         plain = member.gate is None and not layout.accumulates and not layout.kernel.axes
         exact = layout.dtype == layout.compute_dtype and layout.state_dtype == "float32"
-        return isinstance(gradient, SparseRows) and layout.lazy and plain and exact
+        by_rows = isinstance(gradient, SparseRows) and layout.lazy and not layout.is_complex
+        return by_rows and plain and exact
 
     def _load_raw(self) -> tf.Tensor:
         values, ids, order = self.gradient

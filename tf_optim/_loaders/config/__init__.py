@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_optim._base import checks, front_ends
+from tf_optim._keras import config
 from tf_optim._keras.optimizer import Optimizer
 from tf_optim._loaders.config import files, limits, scalars, schedules, sections
 from tf_optim._spec.grouping import Group, layerwise_decay
@@ -55,6 +56,10 @@ def load_config(
 
 
 def _build(package: types.ModuleType, tree: Any) -> Any:
+    # What `get_config` adds is not for people to write, so none of its spellings is guessed at.
+    resolved = tree.get("resolved") if isinstance(tree, Mapping) else None
+    if resolved is not None:
+        tree = {key: value for key, value in tree.items() if key != "resolved"}
     limits.Budget().spend(tree)
     if not tree:
         raise ValueError("It is empty. The least that a config holds is `optimizer: Adam`.")
@@ -64,21 +69,44 @@ def _build(package: types.ModuleType, tree: Any) -> Any:
         raise ValueError(
             f"`version` is {version}, but this tf_optim reads up to {_VERSION}. Upgrade tf_optim."
         )
-    cls: Any = sections.pop_class(section, "optimizer", _optimizers(package))
-    # What only one front end takes is a function, which a file cannot hold.
-    known = [name for name in sections.parameters(cls) if name not in cls._front_end_defaults]
-    sections.check_keys(section, [*known, *_OWN_KEYS])
-    if not isinstance(section.get("name"), str | None):
-        raise ValueError(f"`name` must be text. Received: {section['name']!r}")
     loss_scale = section.pop("loss_scale", None)
-    section["groups"] = _groups(package, section.get("groups")) + _layers(section)
-    optimizer = cls(**_with_schedules(package, section))
+    optimizer = _optimizer(package, section, resolved, _OWN_KEYS)
     with sections.located("loss_scale"):
         return _with_loss_scale(package, optimizer, loss_scale)
 
 
+def _optimizer(
+    package: types.ModuleType, section: dict[str, Any], resolved: Any, own_keys: Any
+) -> Any:
+    if resolved is not None and "class" in sections.mapping(resolved):
+        section.setdefault("optimizer", resolved["class"])
+    cls: Any = sections.pop_class(section, "optimizer", _optimizers(package))
+    # A file cannot hold functions.
+    known = [name for name in sections.parameters(cls) if name not in config.FUNCTIONS]
+    sections.check_keys(section, [*known, *own_keys])
+    if not isinstance(section.get("name"), str | None):
+        raise ValueError(f"`name` must be text. Received: {section['name']!r}")
+    section["groups"] = _groups(package, section.get("groups")) + _layers(section)
+    return cls(**_with_schedules(package, section), resolved=resolved)
+
+
+def _lender(package: types.ModuleType, value: Any, made: dict[Any, Any]) -> Any:
+    """A group's optimizer: a name, or a config of its own."""
+    if not isinstance(value, Mapping):
+        return (
+            _optimizer(package, {"optimizer": value}, None, ()) if isinstance(value, str) else value
+        )
+    if "number" not in value:
+        return _optimizer(package, dict(value), None, ("optimizer", "layerwise_decay"))
+    if value["number"] not in made:  # from `get_config`
+        section = dict(value["config"])
+        made[value["number"]] = _optimizer(package, section, section.pop("resolved", None), ())
+    return made[value["number"]]
+
+
 def _optimizers(package: types.ModuleType) -> dict[str, type]:
     public = {name: getattr(package, name) for name in package.__all__}
+    del public["Optimizer"]  # which has no rule
     return {n: c for n, c in public.items() if isinstance(c, type) and issubclass(c, Optimizer)}
 
 
@@ -93,11 +121,14 @@ def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[
 def _groups(package: types.ModuleType, entries: Any) -> list[Group]:
     if not isinstance(entries, list | None):
         raise ValueError(f"`groups` must be a list: start each with `- `. Got: {entries!r:.200}")
-    groups = []
+    groups, lenders = [], dict[Any, Any]()
     for index, entry in enumerate(entries or []):
         with sections.located(f"groups[{index}]"):
             if not isinstance(entry, Group):
-                entry = Group(**_with_schedules(package, sections.arguments_for(Group, entry)))
+                arguments = _with_schedules(package, sections.arguments_for(Group, entry))
+                with sections.located("optimizer"):
+                    arguments["optimizer"] = _lender(package, arguments.get("optimizer"), lenders)
+                entry = Group(**arguments)
             groups.append(entry)
     return groups
 
@@ -123,6 +154,8 @@ def _with_loss_scale(package: types.ModuleType, optimizer: Any, value: Any) -> A
             "Expected `dynamic`, `false` or the scaler's settings. A fixed scale is "
             f"`loss_scale_factor`. Received: {value!r:.200}"
         )
+    if optimizer.loss_scale_factor is not None:
+        raise ValueError("The wrapper's scale replaces `loss_scale_factor`. Give only one.")
     arguments = sections.arguments_for(Policy, value)
     Policy(**arguments)  # tf_keras's wrapper would take None for a default
     return package.LossScaleOptimizer(optimizer, **arguments)

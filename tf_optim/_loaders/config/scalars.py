@@ -27,7 +27,7 @@ _SUSPECTS = {
 def typed(value: Any, key: str = "") -> Any:
     """A copy of a tree. Objects that a caller's dict holds, such as layers, pass as they are."""
     if isinstance(value, Mapping):
-        return _typed_mapping(value, key)
+        return value if key == "resolved" else _typed_mapping(value, key)
     if isinstance(value, list | tuple):
         return [typed(part, key) for part in value]
     if key in _TEXT_KEYS:

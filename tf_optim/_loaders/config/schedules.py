@@ -37,6 +37,9 @@ def build(package: types.ModuleType, value: Any) -> Any:
     classes = {name: getattr(keras.optimizers.schedules, name) for name in _STOCK}
     classes["FactorSchedule"] = package.schedules.FactorSchedule
     section = sections.mapping(value)
+    if "class_name" in section and "config" in section:  # as Keras serializes one
+        name = str(section["class_name"]).removeprefix("tf_optim>")
+        section = {"schedule": name, **sections.mapping(section.get("config"))}
     cls = sections.pop_class(section, "schedule", classes)
     arguments = sections.arguments_for(cls, section)
     return cls(**(_checked(arguments) if cls.__name__ in _STOCK else arguments))

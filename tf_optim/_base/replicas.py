@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import views
+from tf_optim._base import compat, views
 
 
 def count() -> int:
@@ -20,7 +20,7 @@ def count() -> int:
 
 def scope_of(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
     """The scope of the strategy that a Keras optimizer was made in, unless one is active."""
-    strategy = optimizer._distribution_strategy  # which every stock class records
+    strategy = compat.strategy_of(optimizer)
     if tf.distribute.has_strategy() or strategy in (None, tf.distribute.get_strategy()):
         return contextlib.nullcontext()
     return strategy.scope()
@@ -55,14 +55,18 @@ def initialized_locally(
 
     if not views.is_mirrored(weight):
         return contextlib.nullcontext()
-    # Strategies have priority 100, and a lower one runs after them, once for each copy.
-    return tf.compat.v1.get_default_graph()._variable_creator_scope(create, priority=50)
+    return compat.for_each_copy(create)
 
 
-def assign(variable: tf.Variable, value: Any) -> None:
+def assign(variable: tf.Variable, value: Any) -> list[tf.Operation | None]:
     """Assigns to every copy, also during `build`, which only the first replica runs."""
-    for copy in variable.values if views.is_mirrored(variable) else [variable]:
-        views.local(copy).assign(value, read_value=False)
+    copies = variable.values if views.is_mirrored(variable) else [variable]
+    return [views.local(copy).assign(value, read_value=False) for copy in copies]
+
+
+def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
+    """Places new variables with `variable`, which also keeps a partitioner from cutting them."""
+    return tf.distribute.get_strategy().extended.colocate_vars_with(variable)
 
 
 def combine(gradients: list[Any], take_largest: Sequence[bool]) -> list[Any]:
@@ -70,21 +74,22 @@ def combine(gradients: list[Any], take_largest: Sequence[bool]) -> list[Any]:
     if count() == 1:
         return gradients
     context = tf.distribute.get_replica_context()
-    pairs = list(zip(gradients, take_largest, strict=True))
-    terms = [g for g, largest in pairs if not largest]
-    summed = iter(context.all_reduce("sum", terms) if terms else ())
-    return [
-        tf.reduce_max(context.all_gather(g[None], 0), 0) if largest else next(summed)
-        for g, largest in pairs
-    ]
+    combined = list(gradients)
+    by_dtype: dict[tf.DType, dict[int, Any]] = {}
+    for k, (gradient, largest) in enumerate(zip(gradients, take_largest, strict=True)):
+        if largest:
+            combined[k] = tf.reduce_max(context.all_gather(gradient[None], 0), 0)
+        else:  # a traced sum joins its terms into one tensor
+            by_dtype.setdefault(gradient.dtype, {})[k] = gradient
+    for terms in by_dtype.values():
+        for k, total in zip(terms, context.all_reduce("sum", [*terms.values()]), strict=True):
+            combined[k] = total
+    return combined
 
 
 def shared_op() -> tf.Operation:
     """One op for all replicas, since the `cond` of tf_keras's wrapper cannot return one each."""
-    if count() == 1:
-        return tf.no_op()
-    strategy = tf.distribute.get_strategy()
-    return tf.__internal__.distribute.interim.maybe_merge_call(lambda _: tf.no_op(), strategy)
+    return tf.no_op() if count() == 1 else compat.merged(tf.no_op)
 
 
 def is_bystander(weight: tf.Variable) -> bool:

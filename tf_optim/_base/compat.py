@@ -1,0 +1,389 @@
+"""Every private name of TensorFlow and Keras that this package relies on.
+
+Nothing here is read with a default, so a name that a release drops fails by name, and
+tests/base/test_compat.py exercises each one. The adapters also override the underscored methods
+that Keras documents for subclasses; `_keras/extension_points.py` lists those.
+"""
+
+import contextlib
+import inspect
+import itertools
+import posixpath
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.saved_model import save_context
+
+Trackable: Any = tf.__internal__.tracking.Trackable
+
+# Where code runs
+
+
+def in_xla() -> bool:
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def in_export() -> bool:
+    """Whether `tf.saved_model.save` is running."""
+    return save_context.in_save_context()
+
+
+def callers(depth: int) -> Iterator[tuple[str, Any]]:
+    """The name and the `self` of each function above the caller, the nearest first."""
+    frame: Any = inspect.currentframe()
+    frame = frame.f_back.f_back
+    while frame is not None and depth:
+        yield frame.f_code.co_name, frame.f_locals.get("self")
+        frame, depth = frame.f_back, depth - 1
+
+
+@contextlib.contextmanager
+def outside_traces(*, plain: bool = False) -> Iterator[None]:
+    """A scope in which variables can be made, also while a function is traced a second time.
+
+    `plain` also keeps a strategy from mirroring or placing them.
+    """
+    with tf.init_scope():
+        graph = tf.compat.v1.get_default_graph()
+        creators = graph._variable_creator_stack
+        graph._variable_creator_stack = [
+            entry
+            for entry in creators
+            if not plain and "polymorphic_function" not in str(entry[1].__module__)
+        ]
+        try:
+            yield
+        finally:
+            graph._variable_creator_stack = creators
+
+
+# Variables and replicas
+
+
+def unique_key(variable: tf.Variable) -> str:
+    """The same for a variable and for its copy on each replica."""
+    holder = variable
+    is_whole = isinstance(variable, tf.distribute.DistributedValues)
+    if not is_whole and not hasattr(variable, "_distributed_container"):
+        holder = variable.handle
+    if hasattr(holder, "_distributed_container"):  # which only a replica's copy has
+        variable = holder._distributed_container()
+    return variable._unique_id
+
+
+def running_copy(variable: tf.distribute.DistributedValues) -> tf.Variable:
+    """The copy of the running replica, or outside a replica the first one."""
+    return variable._get_on_device_or_primary()
+
+
+def for_each_copy(create: Callable[..., tf.Variable]) -> contextlib.AbstractContextManager[Any]:
+    """Like `tf.variable_creator_scope`, but `create` runs after the strategy, for each copy."""
+    return tf.compat.v1.get_default_graph()._variable_creator_scope(create, priority=50)
+
+
+def merged(function: Callable[[], Any]) -> Any:
+    """Calls `function` once for all replicas, where the strategy has them merge."""
+    strategy = tf.distribute.get_strategy()
+    return tf.__internal__.distribute.interim.maybe_merge_call(lambda _: function(), strategy)
+
+
+@contextlib.contextmanager
+def updating_own_copy() -> Iterator[None]:
+    """The context of `strategy.extended.update`, for the running replica alone."""
+    if not tf.distribute.has_strategy() or tf.distribute.in_cross_replica_context():
+        yield
+        return
+    replica = values_util.get_current_replica_id_as_int()
+    mode = distribute_lib._CrossReplicaThreadMode(tf.distribute.get_strategy())
+    distribute_lib._push_per_thread_mode(mode)
+    try:
+        with distribute_lib.UpdateContext(replica or 0):
+            yield
+    finally:
+        distribute_lib._pop_per_thread_mode()
+
+
+def sharded(shards: Sequence[tf.Variable], name: str) -> Any:
+    return tf.__internal__.distribute.ShardedVariable(list(shards), name=name)
+
+
+def is_sharded(variable: Any) -> bool:
+    return isinstance(variable, tf.__internal__.distribute.ShardedVariable)
+
+
+# Checkpoints
+
+
+class Branch(Trackable):
+    """An object in a checkpoint whose children are worked out whenever they are asked for."""
+
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def restored_child(self, name: str, children: Mapping[str, Any]) -> Any:
+        """What a checkpoint's child of this name is restored into, or None."""
+        return children.get(name)
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        self._maybe_initialize_trackable()
+        return self.checkpoint_children(save_type == "savedmodel")
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        if cached_dependencies is None:  # only a restore passes the children
+            return Trackable._lookup_dependency(self, name)
+        return self.restored_child(name, cached_dependencies)
+
+    def _create_or_restore_slot_variable(self, *args: Any, **kwargs: Any) -> None:
+        """A checkpoint offers its slots here. Ours are empty, and a stock optimizer's not ours."""
+
+
+def names_being_restored() -> list[str]:
+    """From within `restored_child`, all the children that the checkpoint has at that place."""
+    frame: Any = inspect.currentframe()
+    while frame.f_code.co_name != "_queue_children_for_restoration":
+        frame = frame.f_back
+    return [
+        child.local_name for child in frame.f_locals["checkpoint_position"].object_proto.children
+    ]
+
+
+def tracked(trackable: Any) -> dict[str, Any]:
+    """What was attached to an object in the usual ways."""
+    return Trackable._trackable_children(trackable)
+
+
+class Restore:
+    """A restore that has reached `branch`, and has left that branch's children to it.
+
+    It can be made once every object is bound, which holds when Python state is deserialized.
+    """
+
+    def __init__(self, branch: Branch) -> None:
+        position = next(itertools.chain(*branch._deferred_dependencies.values()))
+        branch._deferred_dependencies.clear()
+        checkpoint = position.checkpoint
+        self._checkpoint = weakref.ref(checkpoint)
+        self.objects: Mapping[int, Any] = checkpoint.object_by_proto_id  # which goes on filling
+        nodes = checkpoint.object_graph_proto.nodes
+        node = nodes[next(k for k, bound in self.objects.items() if bound is branch)]
+        self.slot_owners = [slot.original_variable_node_id for slot in node.slot_variables]
+        self._path = checkpoint.save_path_string
+        self._keys = {
+            child.local_name: nodes[child.node_id].attributes[0].checkpoint_key
+            for child in node.children
+            if nodes[child.node_id].attributes
+        }
+        self._kept = [branch]
+        for child in node.children:
+            self._kept.append(Trackable())
+            if child.node_id not in self.objects:
+                position.create_child_position(child.node_id).bind_object(self._kept[-1])
+                self._kept[-1]._maybe_initialize_trackable()
+                self._kept[-1]._update_uid = checkpoint.restore_uid
+
+    def read(self) -> dict[str, np.ndarray]:
+        reader = tf.train.load_checkpoint(self._path)
+        return {name: np.asarray(reader.get_tensor(key)) for name, key in self._keys.items()}
+
+    def count_as_restored(self, objects: Iterable[Any]) -> None:
+        """Keeps the restore's `assert_consumed` from missing these."""
+        checkpoint = self._checkpoint()
+        if checkpoint is not None:
+            checkpoint.object_by_proto_id.update({-id(each): each for each in objects})
+
+    def add_ops(self, ops: list[tf.Operation]) -> bool:
+        """In a TensorFlow 1 graph, hands ops to the restore's status, if that still exists."""
+        checkpoint = self._checkpoint()
+        if checkpoint is not None:
+            checkpoint.new_restore_ops(ops)
+        return checkpoint is not None
+
+
+# Keras
+
+
+def strategy_of(optimizer: Any) -> tf.distribute.Strategy | None:
+    """The strategy in whose scope any stock optimizer was made."""
+    return optimizer._distribution_strategy
+
+
+def sublayers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers())
+
+
+def take_over_activity_loss(wrapper: Any, layer: Any) -> None:
+    """Keras 2 would go on reporting the symbolic loss of the model that first called `layer`."""
+    wrapper._activity_regularizer = layer.activity_regularizer
+    layer._losses.clear()
+
+
+def accept_tensor_logs(callback: Any) -> None:
+    """Spares Keras 2 a copy of the logs after each batch."""
+    callback._supports_tf_logs = True
+
+
+def entry_beside(store: Any, relative_path: str) -> dict[str, np.ndarray]:
+    """The arrays of another object in the Keras 3 file that `store` is reading."""
+    here = store._h5_entry_path
+    there = posixpath.normpath(posixpath.join("/", here, relative_path)).lstrip("/")
+    try:
+        entry = store.get(there)
+        return {name: entry[name] for name in entry.keys()}  # noqa: SIM118 (it cannot iterate)
+    finally:
+        store.get(here)
+
+
+def is_keras3_file(store: Any) -> bool:
+    return type(store).__module__.startswith("keras.")
+
+
+def can_read_beside(store: Any) -> bool:
+    """Older versions of Keras 3 hand over one entry, and not the file."""
+    return type(store).__name__.endswith("H5IOStore")
+
+
+def _field(name: str) -> Any:
+    def write(self: Any, value: Any) -> None:
+        object.__setattr__(self.optimizer, name, value)  # with no tracking
+
+    return property(lambda self: getattr(self.optimizer, name), write)
+
+
+class Keras3Fields:
+    """What a Keras 3 optimizer keeps."""
+
+    counter = _field("_iterations")
+    rate = _field("_learning_rate")
+    own_variables = _field("_variables")
+    trainable_variables = _field("_trainable_variables")
+    indices = _field("_trainable_variables_indices")
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def track(self, variable: Any) -> None:
+        self.optimizer._track_variable(variable)
+
+    def key(self, variable: Any) -> Any:
+        return self.optimizer._var_key(variable)
+
+
+class V2Fields:
+    """What an OptimizerV2 keeps."""
+
+    COUNTER = "_iterations"
+    COUNTERS_IN_CHECKPOINTS = ("iter", "_iterations")  # the second is the newer classes'
+
+    counter = _field(COUNTER)
+    name = _field("_name")
+    hypers = _field("_hyper")
+    hypers_created = _field("_hypers_created")
+    own_variables = _field("_weights")
+    initial_decay = _field("_initial_decay")
+    wrapped = _field("_is_wrapped_by_loss_scale_optimizer")
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def without_slots(self, own_variables: list[tf.Variable]) -> dict[str, Any]:
+        """Attributes for a copy that will create its slots again."""
+        return {"_slots": {}, "_slot_names": [], "_weights": own_variables}
+
+    def track_in_session(self, keras: Any, variable: tf.Variable) -> None:
+        """Lets Keras initialize a variable of a TensorFlow 1 graph."""
+        keras.__internal__.backend.track_variable(variable)
+
+    def session(self, keras: Any) -> tf.compat.v1.Session:
+        return inspect.getmodule(keras.backend.batch_get_value).get_session()  # type: ignore[union-attr]
+
+
+# What the constructors of stock OptimizerV2 classes store for their own methods, by our setting.
+V2_ATTRIBUTES = {
+    "_initial_accumulator_value": "initial_accumulator_value",
+    "_l2_shrinkage_regularization_strength": "l2_shrinkage_regularization_strength",
+}
+
+
+class V2WrapperFields:
+    """What tf_keras's LossScaleOptimizer keeps."""
+
+    INNER = "_optimizer"
+
+    def __init__(self, wrapper: Any) -> None:
+        self._scale = wrapper._loss_scale
+
+    def scale_and_count(self) -> tuple[tf.Variable, tf.Variable]:
+        return self._scale.current_loss_scale, self._scale.counter
+
+    def add_counter(self, name: str) -> tf.Variable:
+        return self._scale._add_weight(name, 0, tf.int64)
+
+
+class StockState(NamedTuple):
+    """What a stock optimizer of any Keras holds."""
+
+    attributes: dict[str, Any]  # by their names without a leading underscore
+    calls: int
+    arrays: dict[str, dict[str, Any]]  # by a variable's key, and then by the name of a list or slot
+    variables: list[Any]  # empty unless it records them
+    undecayed_names: Any
+    undecayed_keys: set[str]
+
+
+def read_stock(optimizer: Any, kind: str, lists: Iterable[str]) -> StockState:
+    """`kind` is "keras3", "v2", or "keras2" for tf_keras's newer classes.
+
+    `lists` names the attributes that may hold one array per variable. Which of them exist depends
+    on the settings, and on whether the optimizer is built, as do those for exclusions.
+    """
+    if kind == "v2":
+        optimizer._create_hypers()  # runs a checkpoint's deferred restore
+    held = {name.lstrip("_"): value for name, value in vars(optimizer).items()}
+    if kind == "v2":
+        calls = int(optimizer.iterations.numpy())
+        return StockState(held | optimizer._hyper, calls, optimizer._slots, [], None, set())
+    if kind == "keras3":
+        indices, variables = optimizer._trainable_variables_indices, optimizer._trainable_variables
+    else:
+        indices, variables = optimizer._index_dict if "built" in held else {}, []
+    arrays = {
+        key: {name: held[name][index] for name in lists if held.get(name)}
+        for key, index in indices.items()
+    }
+    patterns = "exclude_from_weight_decay_" + ("pattern" if kind == "keras3" else "names")
+    has_exclusions = "exclude_from_weight_decay" in held
+    return StockState(
+        held,
+        int(optimizer._iterations.numpy()),
+        arrays,
+        list(variables),
+        held[patterns] if has_exclusions else None,
+        set(held["exclude_from_weight_decay"]) if has_exclusions else set(),
+    )
+
+
+# For each stock class, our arrays: the list that holds them, and their slot in an OptimizerV2.
+_ADAM = {"m": ("momentums", "m"), "v": ("velocities", "v"), "vhat": ("velocity_hats", "vhat")}
+_ACCUMULATOR = {"accumulator": ("accumulators", "accumulator")}
+STOCK_ARRAYS: dict[str, dict[str, tuple[str, str]]] = {
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "SGD": {"momentum": ("momentums", "momentum")},
+    "Adafactor": {"v": ("v", ""), "row_moment": ("r", ""), "column_moment": ("c", "")},
+    "Adagrad": _ACCUMULATOR,
+    "Ftrl": _ACCUMULATOR | {"linear": ("linears", "linear")},
+    "Lion": {"m": ("momentums", "")},
+    "RMSprop": {
+        "v": ("velocities", "rms"),
+        "mean": ("average_gradients", "mg"),
+        "momentum": ("momentums", "momentum"),
+    },
+}
+STOCK_SHARED_ARRAYS = {
+    "average": ("model_variables_moving_average", ""),
+    "gradient_sum": ("accumulated_gradients", ""),
+}

@@ -1,0 +1,108 @@
+"""An optimizer's settings as they stand: its own, or those that it lends to another's group."""
+
+import dataclasses
+import weakref
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules.base import Rule
+from tf_optim._spec import options as shared
+from tf_optim._spec.options import Options
+from tf_optim._spec.selection import Exclusions
+
+# A group's optimizer takes these from the outer one, unless it has its own.
+_INHERITED = ("seed", "backend", "gated", "param_qspec")
+
+
+class RateOwner(Protocol):
+    def _rate_source(self) -> Any:
+        """The optimizer's rate: a variable, a schedule or a function."""
+
+    def _rate_variable(self) -> tf.Variable | None:
+        """The variable that holds the rate, if one does."""
+
+    def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor: ...
+
+
+class User(Protocol):
+    @property
+    def is_traced(self) -> bool: ...
+
+    def refresh(self) -> None:
+        """Takes up changed settings, or raises and stays as it was."""
+
+
+class Recipe:
+    def __init__(self, owner: RateOwner, rule: Rule, options: Options, first_rate: Any) -> None:
+        self.owner, self.rule, self.options, self.first_rate = owner, rule, options, first_rate
+        self.exclusions = Exclusions()
+        self.variables: dict[str, tf.Variable] = {}  # that hold numbers of `rule` or `options`
+        self.users: weakref.WeakSet[User] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"users": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, users=weakref.WeakSet())
+
+    def names(self) -> list[str]:
+        return checks.field_names(self.rule) + checks.field_names(self.options)
+
+    def _part(self, name: str) -> str:
+        return "rule" if name in checks.field_names(self.rule) else "options"
+
+    def holder(self, name: str) -> Any:
+        return getattr(self, self._part(name))
+
+    def get(self, name: str) -> Any:
+        return getattr(self.holder(name), name)
+
+    def set(self, name: str, value: Any) -> None:
+        self.replace(self._part(name), dataclasses.replace(self.holder(name), **{name: value}))
+
+    def replace(self, part: str, value: Any) -> None:
+        """Changes "rule", "options" or "exclusions" for every user, or for none."""
+        before = getattr(self, part)
+        setattr(self, part, value)
+        try:
+            self.refresh_users()
+        except Exception:
+            setattr(self, part, before)
+            self.refresh_users()
+            raise
+
+    def refresh_users(self) -> None:
+        for user in list(self.users):
+            user.refresh()
+
+    def read(self, name: str) -> Scalar:
+        """A setting's value in this step."""
+        value = self.get(name)
+        if name not in self.variables:
+            return scalars.read(value)
+        # The variable is float32, as OptimizerV2's users expect. 1 - beta needs more digits, so the
+        # number itself serves for as long as the variable holds its rounding.
+        held = scalars.read(self.variables[name])
+        return scalars.select(held == scalars.as_float32(value), value, held)
+
+    def evaluate(self, rate: Any, iterations: tf.Tensor) -> Scalar:
+        if scalars.is_schedule(rate):
+            rate = self.owner._call_schedule(rate, iterations)
+        return scalars.read(rate)
+
+    def options_within(self, outer: Options) -> Options:
+        """The options of the variables that this recipe serves in an optimizer with `outer`."""
+        given = self.options.off_default()
+        for name in given:
+            if name not in shared.PER_VARIABLE:
+                raise ValueError(
+                    f"A group's optimizer has `{name}={self.get(name)!r}`, but that belongs to the "
+                    "whole step. Set it on the optimizer that has the group."
+                )
+        if any(group.optimizer is not None for group in self.options.groups):
+            raise ValueError("A group's optimizer cannot have groups with optimizers of their own.")
+        names = [name for name in shared.PER_VARIABLE if name in given or name not in _INHERITED]
+        return dataclasses.replace(outer, **{name: self.get(name) for name in names})

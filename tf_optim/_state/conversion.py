@@ -1,0 +1,87 @@
+"""Turns one variable's saved state into the formats that its member keeps."""
+
+import math
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tf_optim._state import ledger, storage
+from tf_optim._state.geometry import Geometry
+from tf_optim._state.layout import (
+    AVERAGE,
+    COLUMN_MOMENT,
+    GATE,
+    GRADIENT_SUM,
+    MARKS,
+    ROW_MOMENT,
+    Layout,
+    ranges_of,
+)
+from tf_optim._state.snapshot import Record
+from tf_optim._state.state import EXTRA
+
+
+class Fit(NamedTuple):
+    """What a record can give a layout."""
+
+    resumes: bool  # False if the record is another algorithm's
+    names: list[str]  # of the layout's arrays that get a value
+    entries: dict[str, float]
+    dropped: list[str]  # saved arrays that matter, and have no place
+
+
+def fit(record: Record, layout: Layout, family: str | None, lenient: bool) -> Fit:
+    """`family` is the snapshot's own rule's. `lenient` takes whatever a stock optimizer had."""
+    saved, rule = record.arrays, layout.terms.rule
+
+    def suits(name: str) -> bool:
+        return name in saved and tuple(saved[name].shape) == layout.arrays[name].shape
+
+    needed = [slot.name for slot in layout.kernel.slots]
+    needed += [ROW_MOMENT, COLUMN_MOMENT] * bool(layout.kernel.axes)
+    same_rule = rule.family == family if record.meaning is None else rule.meaning == record.meaning
+    axes = layout.cuts.get("axes")
+    resumes = same_rule and record.cuts.get("axes", axes) == axes
+    resumes = resumes and (lenient or all(map(suits, needed)))
+    same_gate = record.cuts.get("gate_block") == layout.cuts.get("gate_block")
+
+    wanted = [n for n in layout.arrays if (same_gate if n == GATE else resumes)]
+    names = [name for name in wanted if not name.endswith("_ranges") and suits(name)]
+    entries = dict(record.entries)
+    if not resumes:
+        entries |= {ledger.FIRST_STEPS: ledger.NOT_STARTED, ledger.MARKS: 0.0}
+    if AVERAGE not in names and not lenient:
+        entries[ledger.AVERAGE_STARTS] = ledger.NOT_STARTED
+    dropped = [
+        name
+        for name in saved
+        if resumes and not lenient and name not in names
+        if not name.endswith(("_ranges", MARKS)) and not name.startswith(EXTRA)
+        if name != GRADIENT_SUM or record.entries.get(ledger.MARKS)
+    ]
+    return Fit(resumes, names, entries, dropped)
+
+
+def convert(record: Record, layout: Layout, names: list[str]) -> dict[str, tf.Tensor]:
+    """A slot in another format is rounded to nearest."""
+    saved = {name: tf.convert_to_tensor(array) for name, array in record.arrays.items()}
+    values = {}
+    slots = {slot.name: slot for slot in layout.kernel.slots}
+    for name in names:
+        dtype = layout.arrays[name].dtype
+        runs = record.cuts.get("int8_runs") if saved[name].dtype == tf.uint8 else None
+        if name not in slots:
+            values[name] = tf.cast(saved[name], dtype)
+        elif saved[name].dtype == dtype and runs in (None, layout.cuts.get("int8_runs")):
+            values |= {n: saved[n] for n in (name, ranges_of(name)) if n in layout.arrays}
+        else:
+            cols, run = runs or (1, 1)
+            geometry = Geometry(math.prod(layout.shape) // cols, cols, run, 1)
+            decoded = tf.cast(
+                storage.decode_slot(saved, slots[name], geometry), layout.compute_dtype
+            )
+            values |= storage.encode_slot(decoded, slots[name], layout, storage.nearest(layout))
+    if MARKS in layout.arrays and MARKS not in values and GRADIENT_SUM in values:
+        rows = tf.reshape(values[GRADIENT_SUM] != 0, [layout.shape[0], -1])
+        values[MARKS] = tf.cast(tf.reduce_any(rows, 1), tf.uint8)
+    return values

@@ -1,0 +1,144 @@
+"""Writes an optimizer's state as named arrays with a manifest, and reads that back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._base import checks, compat, replicas
+from tf_optim._rules.recipe import Recipe
+from tf_optim._state import ledger, matching, notices, snapshot
+from tf_optim._state.archive import Archive
+from tf_optim._state.layout import GRADIENT_SUM
+from tf_optim._state.snapshot import MANIFEST, Manifest, Record
+from tf_optim._state.state import FORMAT_VERSION, VERSION, State
+
+
+def arrays(state: State, archive: Archive) -> dict[str, tf.Variable]:
+    """All that is saved, with what is held for variables that have not arrived."""
+    found = dict(state.variables)
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        return found
+    holders = [("", archive.held_arrays)]
+    holders += [(f"{key}_", r.arrays) for key, r in enumerate(archive.held, len(state.members))]
+    for prefix, held in holders:
+        for name, array in held.items():
+            if not isinstance(array, tf.Variable):
+                with compat.outside_traces(plain=True), tf.device("/CPU:0"):
+                    held[name] = tf.Variable(array, trainable=False, name=f"held/{prefix}{name}")
+            found[prefix + name] = held[name]
+    return found
+
+
+def describe(state: State, archive: Archive, recipes: Sequence[Recipe], patterns: Any) -> Manifest:
+    saved, entries = arrays(state, archive), []
+    own_names: dict[str, dict[str, None]] = {}
+    for name in saved:
+        prefix, _, rest = name.partition("_")
+        own_names.setdefault(prefix, {})[rest] = None
+    for member in state.members:
+        layout, key = member.layout, member.layout.index
+        identity, terms = matching.identify(member.source), layout.terms
+        names = own_names.get(str(key), {})
+        record = Record(identity, terms.rule.meaning, names, {}, layout.cuts, terms.memberships)
+        entries.append(record.describe(key) | {"ledger": [member.ledger.number, member.row]})
+    if archive.held and archive.loaded is not None and archive.loaded.from_stock:
+        notices.unrecognisable()
+    for key, record in enumerate(archive.held, len(entries)):
+        if not record.arrays or str(key) in own_names:
+            entries.append(record.describe(key) | {"entries": record.entries})
+    ledgers = {member.ledger.number: list(member.ledger.variables) for member in state.members}
+    in_ledgers = {f"{name}_{number}" for number, names in ledgers.items() for name in names}
+    rates = [recipe.first_rate for recipe in recipes]
+    return {
+        "format": FORMAT_VERSION,
+        "rules": [
+            {"family": recipe.rule.family, "first_rate": rate if checks.is_number(rate) else None}
+            for recipe, rate in zip(recipes, rates, strict=True)
+        ],
+        "arrays": [snapshot.spec_of(name, array) for name, array in saved.items()],
+        "shared": [name for name in saved if not name[0].isdigit() and name not in in_ledgers],
+        "ledgers": [ledgers[number] for number in sorted(ledgers)],
+        "variables": entries,
+        "by_position": archive.loaded is not None and archive.loaded.by_position,
+        "patterns": patterns,
+        "scales": [request.as_json(state.find) for request in archive.requests],
+    }
+
+
+def write(target: Any, manifest: Manifest, saved: Mapping[str, tf.Variable]) -> None:
+    """Writes to anything that takes arrays by name."""
+    target[MANIFEST] = np.frombuffer(snapshot.dumps(manifest).encode(), np.uint8)
+    for name, variable in saved.items():
+        target[name] = np.int64(FORMAT_VERSION) if name == VERSION else variable.numpy()
+
+
+def read(source: Mapping[str, Any]) -> snapshot.Snapshot | None:
+    """Reads what `write` wrote. Anything else gives a warning, and None."""
+    values = {name: np.asarray(source[name]) for name in list(source.keys())}
+    if MANIFEST not in values:
+        notices.skipping("it was saved by another optimizer" if values else "none was saved")
+        return None
+    return snapshot.parse(snapshot.loads(values[MANIFEST].tobytes()), values)
+
+
+def as_arrays(weights: Any) -> list[np.ndarray]:
+    values = [np.asarray(value) for value in weights]
+    # HDF5 has no bfloat16, so Keras 2 reads it back as two opaque bytes.
+    return [v.view(tf.bfloat16.as_numpy_dtype) if v.dtype == "V2" else v for v in values]
+
+
+def assign_in_order(
+    state: State, variables: list[tf.Variable], values: list[np.ndarray], optional: int = 0
+) -> None:
+    """`set_weights`: assigns a value to each variable, or raises and assigns none.
+
+    The last `optional` variables may all go without.
+    """
+    place = next(k for k, v in enumerate(variables) if v is state.shared[VERSION])
+    version = values[place] if place < len(values) and values[place].shape == () else 0
+    if np.asarray(version).dtype.kind == "i" and version != 0:  # zeros are a fresh state
+        snapshot.check_version(int(version))
+    targets: list[Any] = variables
+    if version == 1 and state.members:
+        targets = _in_the_order_of_format_1(state, variables)
+    if optional and len(values) == len(targets) - optional:
+        targets = targets[:-optional]
+    if len(values) != len(targets):
+        raise ValueError(
+            f"The optimizer has {len(targets)} variables, but got {len(values)} values. "
+            "It must be built, and for the same variables and settings. Nothing was loaded."
+        )
+    for target, value in zip(targets, values, strict=True):
+        if target is None:
+            snapshot.check_array(ledger.LR_SCALES, value, tf.float64, (len(state.members),))
+        else:
+            snapshot.check_array(target.name, value, target.dtype, tuple(target.shape))
+    given = {id(target): value for target, value in zip(targets, values, strict=True)}
+    given[id(state.shared[VERSION])] = np.array(FORMAT_VERSION, np.int64)
+    ops = [op for v in variables if id(v) in given for op in replicas.assign(v, given[id(v)])]
+    if id(None) in given:
+        sums = (
+            given.get(id(m.arrays[GRADIENT_SUM])) if m.layout.accumulates else None
+            for m in state.members
+        )
+        ops += state.write_entries(
+            {
+                member: snapshot.entries_of_format_1(0, scale, gradient_sum)
+                for member, scale, gradient_sum in zip(
+                    state.members, given[id(None)], sums, strict=True
+                )
+            }
+        )
+    state.execute(ops)
+
+
+def _in_the_order_of_format_1(state: State, variables: list[tf.Variable]) -> list[Any]:
+    """It had no ledgers. One vector of scales, here None, came before the members' arrays."""
+    arrays_in_order = [array for member in state.members for array in member.arrays.values()]
+    kept = [*arrays_in_order, *(v for m in state.members for v in m.ledger.variables.values())]
+    moved = {id(variable) for variable in kept}
+    first = next(k for k, variable in enumerate(variables) if id(variable) in moved)
+    later = [variable for variable in variables[first:] if id(variable) not in moved]
+    return [*variables[:first], None, *arrays_in_order, *later]

@@ -1,0 +1,142 @@
+"""One bucket's part in one step: its counts, its rates and its coefficients."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._backends.call import Call, Gradient, Settings
+from tf_optim._base import scalars
+from tf_optim._base.scalars import Scalar, both, select
+from tf_optim._rules.base import Tensors, Update
+from tf_optim._state import ledger
+from tf_optim._state.member import Member
+from tf_optim._step import gradients, second_stage
+from tf_optim._step.buckets import Bucket
+from tf_optim._step.rates import Rates
+
+
+class Clock(NamedTuple):
+    """The number of updates so far."""
+
+    iterations: tf.Tensor  # as the counter holds it
+    count: Scalar
+
+    @classmethod
+    def read(cls, counter: tf.Variable) -> "Clock":
+        iterations = tf.convert_to_tensor(counter)
+        return cls(iterations, scalars.read(iterations))
+
+
+class Turn:
+    def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
+        self.bucket, self.clock, self.gradients = bucket, clock, given
+        self.recipe, self.options = bucket.recipe, bucket.terms.options
+        missing = [gradient is None for gradient in given]
+        self.all_given, self.any_given = not any(missing), not all(missing)
+        self.given = True if self.all_given else ~np.array(missing)
+        self.staged = second_stage.staged(bucket.members) if given else frozenset()
+        self.tuned: Tensors = {}
+
+    def _entries(self, name: str) -> Scalar:
+        return scalars.read(self.bucket.ledger.variables[name])
+
+    @property
+    def takes_part(self) -> bool:
+        """Whether a backend has anything to do."""
+        return self.any_given or self.options.micro_steps > 1
+
+    @functools.cached_property
+    def live(self) -> Any:
+        """Which members have had a gradient since the latest update, this one included."""
+        if self.all_given or self.options.micro_steps == 1:
+            return self.given
+        return tf.logical_or(self.given, self._entries(ledger.MARKS) != 0)
+
+    @functools.cached_property
+    def starts(self) -> dict[str, Scalar]:
+        """The update before each member's first one, which is this one if it has had none."""
+        names = [ledger.FIRST_STEPS, *[ledger.AVERAGE_STARTS] * self.options.use_ema]
+        return {name: scalars.minimum(self._entries(name), self.clock.count) for name in names}
+
+    @functools.cached_property
+    def t(self) -> dict[str, Scalar]:
+        number = self.clock.count + 1
+        return {name: number - start for name, start in self.starts.items()}
+
+    def rates(self, own: Any = None) -> Rates:
+        """`own` stands in for the rate of the bucket's optimizer."""
+        recipe, overrides = self.recipe, self.bucket.overrides
+        evaluate = functools.partial(recipe.evaluate, iterations=self.clock.iterations)
+        own = recipe.owner._rate_source() if own is None else own
+        base = recipe.rule.base_rate(evaluate(own), self.tuned, evaluate)
+        base = overrides.base_rates(base, evaluate)
+        decay = recipe.read("decay")
+        if not scalars.is_zero(decay):
+            base = base / (1 + decay * self.clock.count)
+        default = overrides.apply("lr_scale", 1.0)
+        scale = ledger.decode_scales(self._entries(ledger.LR_SCALES), default)
+        return Rates(base, scale, scale * base)
+
+    def call(self, settings: Settings) -> Call:
+        """Adds to the step's own settings all that an update of this bucket needs."""
+        bucket, options = self.bucket, self.options
+        self.used_rates = rates = self.rates()
+        weight_decay = 0.0 if options.weight_decay is None else self.recipe.read("weight_decay")
+        settings = settings._replace(
+            # It keys the random bits, and tells a backend when the average starts.
+            step=self.t[ledger.AVERAGE_STARTS if options.use_ema else ledger.FIRST_STEPS],
+            rate=rates.rate,
+            weight_decay=bucket.overrides.apply("weight_decay", weight_decay),
+            **self._average_settings(),
+        )
+        if bucket.rounds_at_random:
+            settings = settings._replace(streams=self._entries(ledger.STREAMS) + bucket.positions)
+        return Call(settings, self._coefficients(rates), self.live, self.staged)
+
+    def _coefficients(self, rates: Rates) -> Any:
+        def setting(name: str) -> Scalar:
+            return self.bucket.overrides.apply(name, self.recipe.read(name))
+
+        now = Update(self.t[ledger.FIRST_STEPS], *rates, setting, self.tuned)
+        return self.recipe.rule.coefficients(now)
+
+    def _average_settings(self) -> dict[str, Scalar]:
+        options = self.options
+        if not options.use_ema:
+            return {}
+        momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
+        if options.ema_warmup:
+            momentum = scalars.minimum((1 + t) / (10 + t), momentum)
+        settings = {"average_rate": select(t == 1, 1.0, 1 - momentum)}
+        if options.ema_overwrite_frequency:
+            due = (self.clock.count + 1) % options.ema_overwrite_frequency == 0
+            settings["overwrite"] = select(due, 1.0, 0.0)
+        return settings
+
+    def entries_after(
+        self, has_run: Any, accepted: Any, closing: Any
+    ) -> list[tuple[tf.Variable, Scalar]]:
+        """The ledger's next values. A start holds even if the step is skipped."""
+        values = dict(self.starts)
+        for name, start in self.starts.items():
+            due = both(has_run, self.live if name == ledger.FIRST_STEPS else True)
+            values[name] = start if due is True else select(due, start, self._entries(name))
+        if self.options.micro_steps > 1:
+            marks = select(closing, 0.0, select(self.live, np.ones(len(self.gradients)), 0.0))
+            values[ledger.MARKS] = select(accepted, marks, self._entries(ledger.MARKS))
+        return [(self.bucket.ledger.variables[name], value) for name, value in values.items()]
+
+    def apply_rule(self, member: Member, gradient: Any, call: Call, rate: Any) -> tf.Tensor:
+        """The bare rule on one member, at another rate if one is given."""
+        settings, coefficients = call.settings, call.coefficients
+        if rate is not None:
+            rate, scale = scalars.read(rate), self.used_rates.scale
+            base = tf.math.divide_no_nan(scalars.tensor(rate), scalars.tensor(scale))
+            settings = settings._replace(rate=rate)
+            coefficients = self._coefficients(Rates(base, scale, rate))
+        checked = gradients.prepared(gradient, member.layout)
+        with tf.device(self.bucket.batch.device):
+            return self.bucket.runner_of_rule(member).apply([checked], Call(settings, coefficients))

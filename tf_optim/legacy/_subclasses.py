@@ -1,0 +1,188 @@
+"""OptimizerV2's extension points: what a subclass overrides, and what it calls."""
+
+import inspect
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tf_optim._base import compat, views
+from tf_optim._spec.arguments import Pairs
+
+_AS_PREPARED = "tf_optim"  # the key, in an `apply_state`, of a copy that no subclass has changed
+
+
+class _Hooks:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self.overridden = optimizer, optimizer._overrides
+        self.clips = "_transform_gradients" in self.overridden
+
+    def clip(self, pairs: Pairs) -> Pairs:
+        return list(self._optimizer._transform_gradients(pairs))
+
+    def decay(self, variables: list[Any]) -> None:
+        for variable in variables:
+            self._optimizer._engine.running.decay(variable)
+
+    def update(self, pairs: Pairs) -> None:
+        optimizer, running = self._optimizer, self._optimizer._engine.running
+        prepared = optimizer._prepare([variable for _, variable in pairs])
+        for gradient, variable in pairs:
+            # Each variable has its own rate, and so its own coefficients.
+            key = variable.device, variable.dtype.base_dtype
+            apply_state = {**prepared, key: dict(prepared.get(key, {}))} if prepared else {key: {}}
+            with running.showing(running.rate_of(variable)):
+                optimizer._prepare_local(*key, apply_state)
+                if isinstance(gradient, tf.IndexedSlices):
+                    named = _taken(optimizer._resource_apply_sparse, apply_state)
+                    apply = optimizer._resource_apply_sparse_duplicate_indices
+                    apply(gradient.values, variable, gradient.indices, **named)
+                else:
+                    named = _taken(optimizer._resource_apply_dense, apply_state)
+                    optimizer._resource_apply_dense(gradient, variable, **named)
+
+
+def _taken(method: Any, apply_state: Any) -> dict[str, Any]:
+    takes_it = "apply_state" in inspect.signature(method).parameters
+    return {"apply_state": apply_state} if takes_it else {}
+
+
+class Subclassing:
+    """Comes before the shared optimizer and the stock base, whose methods it replaces."""
+
+    _slot_aliases: dict[str, str] = {}  # our slots' names in the stock class, where they differ
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _collect_state(self) -> None:
+        self._subclass_state.collect(compat.V2Fields(self).own_variables)
+
+    def _make_hooks(self) -> _Hooks:
+        return _Hooks(self)
+
+    # State
+
+    def _create_slots(self, var_list: Iterable[Any]) -> None:
+        self._check_hypers()
+        self._engine.admit(list(var_list))
+
+    def add_slot(
+        self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
+    ) -> tf.Variable:
+        self._engine.admit([var])
+        member = self._engine.member(var)
+        if self._stored_name(slot_name) in member.arrays and slot_name not in _NOT_SLOTS:
+            return member.arrays[self._stored_name(slot_name)]
+        is_new = not self._has_added(var, slot_name)
+        with compat.outside_traces():
+            slot = super().add_slot(var, slot_name, initializer, shape)  # type: ignore[misc]
+        if is_new:
+            self._subclass_state.add(var, slot_name, slot)
+            self._collect_state()
+        return slot
+
+    def _has_added(self, var: Any, slot_name: str) -> bool:
+        try:
+            super().get_slot(var, slot_name)  # type: ignore[misc]
+        except KeyError:
+            return False
+        return True
+
+    def _stored_name(self, slot_name: str) -> str:
+        return {stock: ours for ours, stock in self._slot_aliases.items()}.get(slot_name, slot_name)
+
+    @tf.autograph.experimental.do_not_convert
+    def get_slot(self, var: Any, slot_name: str) -> Any:
+        """A slot as it is stored. `read_state` decodes it."""
+        if compat.is_sharded(var):
+            shards = [self.get_slot(shard, slot_name) for shard in var.variables]
+            return compat.sharded(shards, f"{var.name}/{slot_name}")
+        if views.is_variable(var) and self._has_added(var, slot_name):
+            self._engine.settled()
+            return super().get_slot(var, slot_name)  # type: ignore[misc]
+        try:
+            member = self._member(var)
+        except ValueError as error:
+            raise _NoSlotError(str(error)) from None
+        if self._has_added(var, slot_name):  # it had been waiting for the variable
+            return self.get_slot(var, slot_name)
+        return member.arrays[self._stored_name(slot_name)]
+
+    def get_slot_names(self) -> list[str]:
+        # Keras's wrapper would offer them to a checkpoint, which has them already.
+        if any(name == "serialize_slot_variables" for name, _ in compat.callers(3)):
+            return []
+        members = self._engine.state.members if self._engine.built else ()
+        names = (self._slot_aliases.get(name, name) for member in members for name in member.arrays)
+        return list(dict.fromkeys([*names, *super().get_slot_names()]))  # type: ignore[misc]
+
+    # The step
+
+    def _transform_gradients(self, grads_and_vars: Pairs) -> Pairs:
+        """Clips. A step has applied `gradient_transformers` before this, and so must others."""
+        options, pairs = self._recipe.options, list(grads_and_vars)
+        if not pairs:
+            return pairs
+        if not self._engine.running.has(pairs[0][1]):
+            for transform in self.gradient_transformers:
+                pairs = list(transform(pairs))
+        grads, variables = [g for g, _ in pairs], [variable for _, variable in pairs]
+        if bound := options.bound("clipvalue"):
+            grads = [tf.clip_by_value(g, -bound, bound) for g in grads]
+        if bound := options.bound("clipnorm"):
+            grads = [tf.clip_by_norm(g, bound) for g in grads]
+        if bound := options.bound("global_clipnorm"):
+            grads, _ = tf.clip_by_global_norm(grads, bound)
+        return list(zip(grads, variables, strict=True))
+
+    def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: dict[Any, Any]) -> None:
+        super()._prepare_local(var_device, var_dtype, apply_state)  # type: ignore[misc]
+        own = apply_state[var_device, var_dtype]
+        own.pop(_AS_PREPARED, None)
+        own[_AS_PREPARED] = dict(own)
+
+    def _rate_in(self, apply_state: Any, var: Any) -> Any:
+        """The rate that a subclass has put in place of the step's, or None."""
+        own = (apply_state or {}).get((var.device, var.dtype.base_dtype)) or {}
+        prepared = own.get(_AS_PREPARED, {})
+        changed = [name for name, value in prepared.items() if own.get(name, value) is not value]
+        for name in changed:
+            if name != "lr_t" and "lr_t" not in changed:
+                raise ValueError(
+                    f"{type(self).__name__} changes `apply_state[...]['{name}']`, which the "
+                    "built-in rule does not read. Change 'lr_t', or write your own update."
+                )
+        if "lr_t" in changed or (not prepared and "lr_t" in own):
+            return own["lr_t"]
+        return self._decayed_lr(tf.float32) if "_decayed_lr" in self._overrides else None
+
+    @tf.autograph.experimental.do_not_convert
+    def _update_one(self, gradient: Any, var: Any, apply_state: Any) -> Any:
+        rate = self._rate_in(apply_state, var)
+        return self._as_op(lambda: self._apply_rule(gradient, var, rate, decays=True), [var])
+
+    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
+        """Applies the rule to one variable."""
+        return self._update_one(grad, var, apply_state)
+
+    def _resource_apply_sparse(
+        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
+    ) -> Any:
+        """Applies the rule to one variable."""
+        return self._update_one(tf.IndexedSlices(grad, indices), var, apply_state)
+
+    def _resource_apply_sparse_duplicate_indices(
+        self, grad: Any, var: Any, indices: Any, **named: Any
+    ) -> Any:
+        # Some stock classes have one of their own, which would go past the rule.
+        base = next(c for c in reversed(type(self).__mro__) if "_resource_apply_sparse" in vars(c))
+        return base._resource_apply_sparse_duplicate_indices(self, grad, var, indices, **named)  # type: ignore[attr-defined]
+
+
+class _NoSlotError(KeyError, ValueError):
+    """OptimizerV2 raises KeyError for a variable that it does not know."""
+
+
+_NOT_SLOTS = ("average", "gate", "gradient_sum", "marks")  # a subclass's own may have these names
