@@ -191,6 +191,7 @@ def test_a_wider_head_starts_afresh_and_the_body_goes_on(tmp_path):
     )
     assert not np.any(model.optimizer.read_state(model.weights[2])["v"])
     assert fit(model).optimizer.iterations.numpy() == 4
+    model.optimizer.reset_state("b/")
     assert not model.optimizer._engine.archive.held
 
 

@@ -45,6 +45,10 @@ class SparseRows(NamedTuple):
 Gradient: TypeAlias = tf.Tensor | SparseRows | None
 
 
+class Plain(list[tf.Tensor]):
+    """Gradients that are all there, all dense, and each of its variable's dtype."""
+
+
 class Batch(NamedTuple):
     """Members of one bucket, as one replica sees them."""
 

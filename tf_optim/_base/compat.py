@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model import save_context
 
 Trackable: Any = tf.__internal__.tracking.Trackable
@@ -59,6 +60,13 @@ def outside_traces(*, plain: bool = False) -> Iterator[None]:
             yield
         finally:
             graph._variable_creator_stack = creators
+
+
+def kinds_of(values: Sequence[Any]) -> tuple[list[Any], list[int]] | None:
+    """The shapes and dtype numbers of eager tensors, ten times as fast as their attributes."""
+    if set(map(type, values)) != {EagerTensor}:
+        return None
+    return [*map(EagerTensor._shape_tuple, values)], [*map(EagerTensor._datatype_enum, values)]
 
 
 # Variables and replicas

@@ -1,5 +1,10 @@
-"""Per-step scalars: Python numbers where they are fixed, and float64 tensors where not."""
+"""Per-step scalars: numbers where they are known, and float64 tensors where not.
 
+They are known if they are fixed, and in an eager step if they lie in this process's main memory.
+NumPy then takes a microsecond for what an eager op takes tens of.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -17,6 +22,10 @@ def is_schedule(value: object) -> bool:
     return any(cls.__name__ == "LearningRateSchedule" for cls in type(value).__mro__)
 
 
+def is_local_cpu(device: str) -> bool:
+    return device.startswith("/job:localhost/") and "CPU" in device
+
+
 def read(value: Any) -> Scalar:
     """The current value of a number, tensor, variable or function without arguments."""
     if views.is_variable(value):
@@ -25,31 +34,49 @@ def read(value: Any) -> Scalar:
         return read(value())
     if checks.is_number(value):
         return float(value)
+    if isinstance(value, tf.Tensor) and tf.executing_eagerly() and is_local_cpu(value.device):
+        return value.numpy().astype(np.float64)
     return tf.cast(value, tf.float64)
 
 
-def tensor(value: Scalar) -> tf.Tensor:
-    return value if isinstance(value, tf.Tensor) else tf.constant(value, tf.float64)
+def tensor(value: Scalar, dtype: tf.DType = tf.float64) -> tf.Tensor:
+    if isinstance(value, tf.Tensor):
+        return value
+    if not tf.executing_eagerly():
+        return tf.constant(value, dtype)
+    array = np.asarray(value, dtype.as_numpy_dtype)
+    return _constant(array.tobytes(), array.dtype, array.shape)
+
+
+@functools.lru_cache(256)
+def _constant(data: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> tf.Tensor:
+    """A tensor keeps the copy that a GPU got of it. A new copy would make the host wait."""
+    return tf.constant(np.frombuffer(data, dtype).reshape(shape))
+
+
+def _any_tensor(*values: Any) -> bool:
+    return any(isinstance(value, tf.Tensor) for value in values)
 
 
 def select(condition: Any, if_true: Scalar, if_false: Scalar) -> Scalar:
     """`where` that stays in Python for as long as it can."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool | np.bool_):
         return if_true if condition else if_false
-    if not any(isinstance(x, tf.Tensor) for x in (condition, if_true, if_false)):
+    if not _any_tensor(condition, if_true, if_false):
         return np.where(condition, if_true, if_false)
-    return tf.where(condition, tensor(if_true), tensor(if_false))
+    return tf.where(tensor(condition, tf.bool), tensor(if_true), tensor(if_false))
 
 
 def both(first: Any, second: Any) -> Any:
-    """`and` of bools and boolean tensors."""
-    if first is True or second is True:
-        return second if first is True else first
-    return False if first is False or second is False else tf.logical_and(first, second)
+    """`and` of bools, boolean arrays and boolean tensors."""
+    for known, other in ((first, second), (second, first)):
+        if isinstance(known, bool | np.bool_):
+            return (bool(other) if isinstance(other, np.bool_) else other) if known else False
+    return tf.logical_and(first, second) if _any_tensor(first, second) else first & second
 
 
 def is_zero(value: Any) -> bool:
-    """Whether `value` is known to be 0 before any step runs."""
+    """Whether `value` is known to be 0."""
     return checks.is_number(value) and value == 0
 
 
@@ -67,17 +94,27 @@ def as_float32(number: float) -> float:
 
 
 def maximum(first: Scalar, second: Scalar) -> Scalar:
-    if isinstance(first, tf.Tensor) or isinstance(second, tf.Tensor):
+    if _any_tensor(first, second):
         return tf.maximum(tensor(first), tensor(second))
     return np.maximum(first, second)
 
 
 def minimum(first: Scalar, second: Scalar) -> Scalar:
-    if isinstance(first, tf.Tensor) or isinstance(second, tf.Tensor):
+    if _any_tensor(first, second):
         return tf.minimum(tensor(first), tensor(second))
     return np.minimum(first, second)
 
 
+def is_finite(value: Scalar) -> Any:
+    return tf.math.is_finite(value) if _any_tensor(value) else np.isfinite(value)
+
+
 def total(values: Scalar) -> Scalar:
     """The sum over the variables, which are the first axis."""
-    return tf.reduce_sum(values, 0) if isinstance(values, tf.Tensor) else np.sum(values, 0)
+    return tf.reduce_sum(values, 0) if _any_tensor(values) else np.sum(values, 0)
+
+
+def assign(variable: tf.Variable, value: Scalar) -> None:
+    is_tensor = isinstance(value, tf.Tensor)
+    value = tf.cast(value, variable.dtype) if is_tensor else tensor(value, variable.dtype)
+    variable.assign(value, read_value=False)

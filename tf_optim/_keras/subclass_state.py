@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,8 @@ class SubclassState:
         finally:
             self.is_building = before
 
-    def collect(self, listed: Iterable[Any]) -> None:
+    def collect(self, listed: Sequence[Any]) -> None:
         """`listed` is the front end's own list of the optimizer's variables."""
-        listed = list(listed)
         if self.is_building or (not self._pending and len(listed) == self._seen):
             return
         state, added = self._engine.state, {}
@@ -48,7 +47,7 @@ class SubclassState:
             if member is not None:
                 added[state.add_extra(member, name, views.unwrap(variable))] = member.variable
         known = {id(variable) for variable in state.variables.values()}
-        for variable in map(views.unwrap, listed):
+        for variable in [views.unwrap(variable) for variable in listed]:
             if id(variable) not in known:
                 name, self._free = f"{EXTRA}{self._free}", self._free + 1
                 state.share(name, variable)

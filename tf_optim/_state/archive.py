@@ -56,6 +56,11 @@ class Archive:
         self._updates = 0  # that it had seen
         self._doubt: tuple[Snapshot, Claim, Notice, list[int]] | None = None
 
+    @property
+    def has_reported(self) -> bool:
+        """Whether a warning has listed what is held."""
+        return not self._unreported
+
     # Loading
 
     def load(self, snapshot: Snapshot) -> Claim:
@@ -246,7 +251,7 @@ class Archive:
         given = set(claim.records)
         self.held = [record for record in self.held if record not in given]
         if self._unreported:
-            for record in self.held:
+            for record in (record for record in self.held if not record.was_held):
                 notice.add("unclaimed", record.identity.path or record.identity.key)
         # A record that has not started will miss the update with which it would have.
         for record in self.held:
@@ -254,8 +259,6 @@ class Archive:
             record.entries |= {
                 n: ledger.NOT_STARTED for n in starts if record.entries[n] >= self._updates
             }
-        fresh = [m for m, record in zip(members, claim.records, strict=True) if record is None]
-        self.held = _not_replaced(self.held, fresh)
         self._unreported = False
         if self.loaded is not None:
             self.loaded.by_position = False
@@ -339,17 +342,6 @@ def _pair(
         records[pairing.pairs[k]] if k in pairing.pairs else None for k in range(len(variables))
     ]
     return Claim(found, pairing.ambiguous, pairing.certain, pairing.values_loaded)
-
-
-def _not_replaced(held: list[Record], fresh: Sequence[Member]) -> list[Record]:
-    """Leaves out the state of a variable whose place one of another shape has taken."""
-    places = {matching.place_of(member.layout.path): tuple(member.source.shape) for member in fresh}
-    return [
-        r
-        for r in held
-        if places.get(matching.place_of(r.identity.path or ""), r.identity.shape)
-        == r.identity.shape
-    ]
 
 
 def _check_positions(records: list[Record], variables: Sequence[Any]) -> None:

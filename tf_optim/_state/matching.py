@@ -176,12 +176,6 @@ def _has_dtype(identities: Sequence[Identity], dtype: str) -> bool:
     return any((i.fingerprint or "").startswith(f"{dtype}:") for i in identities)
 
 
-def place_of(path: str) -> str:
-    """A path as it stands in its model, whose own name Keras 3 may put first, with a new number."""
-    model, _, rest = path.partition("/")
-    return f"{_stem(model)}/{rest}" if "/" in rest else path
-
-
 def _stem(path: str) -> str:
     return re.sub(r"_\d+(?=/|$)", "", path)
 

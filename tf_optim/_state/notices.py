@@ -8,7 +8,10 @@ _HEADINGS = {
     "afresh": "These have no saved state, and start afresh: {}.",
     "other rule": "Saved by another optimizer, or with other slots, these start afresh: {}.",
     "ambiguous": "Saved state could belong to either of two variables, so these start afresh: {}.",
-    "unclaimed": "The saved state of these has no variable now, and waits in case they arrive: {}.",
+    "unclaimed": (
+        "The saved state of these has no variable now: {}. It is kept in case they arrive, unless "
+        "`reset_state(match)` drops it."
+    ),
     "dropped": "These arrays have no place under the present settings, and are dropped: {}.",
 }
 _MOST_NAMES = 20

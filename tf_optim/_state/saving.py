@@ -47,7 +47,9 @@ def describe(state: State, archive: Archive, recipes: Sequence[Recipe], patterns
         notices.unrecognisable()
     for key, record in enumerate(archive.held, len(entries)):
         if not record.arrays or str(key) in own_names:
-            entries.append(record.describe(key) | {"entries": record.entries})
+            entries.append(
+                record.describe(key) | {"entries": record.entries, "waiting": archive.has_reported}
+            )
     ledgers = {member.ledger.number: list(member.ledger.variables) for member in state.members}
     in_ledgers = {f"{name}_{number}" for number, names in ledgers.items() for name in names}
     rates = [recipe.first_rate for recipe in recipes]

@@ -35,6 +35,7 @@ class Record:
     entries: dict[str, float]  # of its ledger, with STREAMS whole and not relative to a position
     cuts: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     memberships: tuple[Membership, ...] | None = None
+    was_held: bool = False  # with no variable, by the optimizer that saved it
     owner: Callable[[], str | None] | None = None  # the key of its variable, once that is known
 
     def current_identity(self) -> Identity:
@@ -149,6 +150,7 @@ def _from_format_2(manifest: Manifest, arrays: Mapping[str, Any]) -> Snapshot:
                 {name: float(value) for name, value in entries.items()},
                 _cuts(entry),
                 memberships_from(entry),
+                was_held=entry.get("waiting", False),
             )
         )
     requests = [

@@ -16,7 +16,7 @@ from tf_optim._rules.custom import CustomRule
 from tf_optim._rules.recipe import Recipe
 from tf_optim._spec.options import Options
 from tf_optim._state import ledger
-from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS, Layout
+from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS, WEIGHT, Layout
 from tf_optim._state.member import Member
 from tf_optim._step.rates import Overrides
 
@@ -54,8 +54,23 @@ class Bucket:
         self.rounds_at_random = any(layout.rounds_at_random for layout in layouts)
         rule, options = self.terms.rule, self.terms.options
         self.batch = Batch(self.members, len(members), rule, options, first.variable.device)
+        self.sources = [member.source for member in members]
+        self._kinds = [x.shape for x in layouts], [x.dtype.as_datatype_enum for x in layouts]
+        self._rounded = frozenset(
+            member.row for member in members if {WEIGHT, AVERAGE} & member.layout.qspecs.keys()
+        )
         self._runners: dict[Hashable, tuple[Choice, Runner]] = {}
         self._copies: dict[int, Bucket] = {}
+
+    def takes_as_they_are(self, gradients: Sequence[Any]) -> bool:
+        """A quick test that eager gradients need none of the checks, one for each member."""
+        return not self.members[0].layout.is_complex and compat.kinds_of(gradients) == self._kinds
+
+    def staged(self) -> frozenset[int]:
+        """The rows whose weights change after the update, so that their average must wait."""
+        return self._rounded.union(
+            k for k, v in enumerate(self.sources) if v.constraint is not None
+        )
 
     def local(self) -> "Bucket":
         """The running replica's view, or outside a replica the first one's."""

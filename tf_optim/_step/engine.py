@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
+import operator
 import threading
 import warnings
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,7 +12,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tf_optim._backends.call import Settings
+from tf_optim._backends.call import Plain, Settings
 from tf_optim._backends.choice import Choice
 from tf_optim._backends.hooks import Hooks
 from tf_optim._base import checks, compat, replicas, scalars, views
@@ -207,6 +209,8 @@ class Engine:
     # Variables
 
     def unknown(self, variables: Sequence[Any]) -> list[Any]:
+        if self._places.keys() >= set(map(id, variables)):
+            return []
         others = [variable for variable in variables if id(variable) not in self._places]
         return [variable for variable in others if self._state.find(variable) is None]
 
@@ -351,6 +355,12 @@ class Engine:
     def _sorted_into_buckets(
         self, own: Sequence[Bucket], grads: Sequence[Any], variables: Sequence[Any]
     ) -> list[list[Any]]:
+        sources = [source for bucket in own for source in bucket.sources]
+        if len(sources) == len(variables) and all(map(operator.is_, sources, variables)):
+            ends = list(itertools.accumulate((len(bucket.sources) for bucket in own), initial=0))
+            plain: list[list[Any]] = [Plain(grads[a:b]) for a, b in itertools.pairwise(ends)]
+            if all(map(Bucket.takes_as_they_are, own, plain)):
+                return plain
         known = self._places
         places = [known.get(id(variable)) or self.place_of(variable) for variable in variables]
         _refuse_repeats(places, variables)

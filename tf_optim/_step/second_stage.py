@@ -15,16 +15,6 @@ from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, WEIGHT, quantizer_of
 from tf_optim._state.member import Member
 
 
-def staged(members: Sequence[Member]) -> frozenset[int]:
-    """The rows whose average must wait for this stage."""
-    return frozenset(
-        member.row
-        for member in members
-        if member.source.constraint is not None
-        or (member.layout.qspecs and not member.layout.qspecs.keys().isdisjoint((WEIGHT, AVERAGE)))
-    )
-
-
 def finish(batch: Batch, gradients: Sequence[Gradient], call: Call, all_given: bool) -> None:
     """Constrains and rounds what was stepped, and advances the averages left to this stage."""
     options = batch.options
@@ -97,7 +87,10 @@ def take_gradient(member: Member, gradient: tf.Tensor, action: Any) -> None:
     """
 
     def work() -> None:
-        value, updating = tf.cast(gradient, member.layout.compute_dtype), action == UPDATE
+        value, updating = (
+            tf.cast(gradient, member.layout.compute_dtype),
+            scalars.tensor(action) == UPDATE,
+        )
         if member.layout.accumulates:
             value = tf.maximum(value, member.arrays[GRADIENT_SUM])
             member.arrays[GRADIENT_SUM].assign(tf.where(updating, tf.zeros_like(value), value))

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tf_optim._backends import call as calls
@@ -55,13 +56,16 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
     )
     turns = [Turn(bucket, clock, own) for bucket, own in pairs if not bucket.takes_gradient]
     turns = [turn for turn in turns if turn.takes_part or shared.options.use_ema]
-    settings, enabled = _conditioning(shared)
+    with np.errstate(all="ignore"):
+        settings, enabled = _conditioning(shared)
 
     measured = {
         turn: _on_device(turn, "measure", Call(settings, (), turn.live, turn.staged))
         for turn in _to_measure(turns, shared)
     }
-    decision = _decide(turns, measured, settings, enabled, shared)
+    with np.errstate(all="ignore"):  # what is not finite is dealt with, as in a tensor
+        known = {turn: scalars.read(sums) for turn, sums in measured.items()}
+        decision = _decide(turns, known, settings, enabled, shared)
     with tf.control_dependencies(list(measured.values())):
         sums = _apply(dict(zip(turns, decision.calls, strict=True)), shared)
 
@@ -75,7 +79,7 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
             ):
                 if gradient is not None:
                     second_stage.take_gradient(member, gradient, decision.action)
-        _record(turns, decision, sums, shared)
+        _record(turns, decision, [scalars.read(each) for each in sums], shared)
 
 
 def _conditioning(shared: Shared) -> tuple[Settings, Any]:
@@ -90,7 +94,7 @@ def _conditioning(shared: Shared) -> tuple[Settings, Any]:
     )
     if options.micro_steps > 1:
         settings = settings._replace(micro_steps=scalars.read(shared.counters[MICRO_STEP]) + 1)
-    return settings, norm_scale != 0
+    return settings, both(True, norm_scale != 0)
 
 
 def _clips(shared: Shared) -> bool:
@@ -122,7 +126,7 @@ def _on_device(turn: Turn, method: str, call: Call) -> tf.Tensor:
 
 
 def _total(sums: Sequence[tf.Tensor]) -> Scalar:
-    totals = [scalars.total(each) for each in sums] or [tf.zeros([calls.SUM_COUNT], tf.float64)]
+    totals = [scalars.total(each) for each in sums] or [np.zeros(calls.SUM_COUNT)]
     return functools.reduce(lambda first, second: first + second, totals)
 
 
@@ -142,7 +146,7 @@ def _decide(
     accepted, finite = enabled, None
     total: Scalar = _total(list(measured.values())) if shared.guarded or limit else None
     if shared.guarded:
-        accepted = both(accepted, tf.math.is_finite(total[calls.SQUARES]))
+        accepted = both(accepted, scalars.is_finite(total[calls.SQUARES]))
     else:
         accepted = both(accepted, _has_run(list(measured.values())))
     if scaling is not None and (scaling.dynamic or scaling.finite is not None):
@@ -152,7 +156,7 @@ def _decide(
         accepted = both(accepted, finite)
 
     def clipped_to_limit(sums: tf.Tensor) -> Scalar:
-        return limit / tf.maximum(tf.sqrt(sums[..., calls.CLIPPED_SQUARES]), limit)
+        return limit / scalars.maximum(sums[..., calls.CLIPPED_SQUARES] ** 0.5, limit)
 
     if limit and options.clipnorm:
         clip_scales = {turn: clipped_to_limit(sums) for turn, sums in measured.items()}
@@ -161,7 +165,7 @@ def _decide(
     for recipe, tuner in shared.tuners.items():
         _tune([t for t in turns if t.bucket.terms.recipe == recipe], tuner, measured, clip_scales)
 
-    closing = options.micro_steps == 1 or settings.micro_steps >= options.micro_steps
+    closing = options.micro_steps == 1 or both(True, settings.micro_steps >= options.micro_steps)
     action = select(accepted, select(closing, UPDATE, ACCUMULATE), SKIP)
     made = [
         turn.call(settings._replace(action=action, clip_scale=clip_scales.get(turn, 1.0)))
@@ -187,7 +191,7 @@ def _tune(
     )
     for turn in active:
         live = turn.live if turn.live is True else turn.live[:, None]
-        sums.append(select(live, measured[turn], 0.0))
+        sums.append(scalars.tensor(select(live, measured[turn], 0.0)))
         scales.append(tf.broadcast_to(scalars.tensor(clip_scales[turn]), [turn.bucket.batch.size]))
         size += scalars.total(select(turn.live, turn.bucket.sizes, 0.0))
     table, scale = (
@@ -231,8 +235,9 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     ]
 
     def on_update(variable: tf.Variable, value: Scalar) -> None:
-        value = tf.cast(value, variable.dtype)
-        writes.append((variable, value if updated is True else tf.where(updated, value, variable)))
+        if updated is not False:
+            kept = value if updated is True else select(updated, value, scalars.read(variable))
+            writes.append((variable, kept))
 
     def add(name: str, condition: Any) -> None:
         if condition is not False:
@@ -243,7 +248,7 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
     if shared.options.micro_steps > 1:
         add(MICRO_STEP, accepted)
-        on_update(counters[MICRO_STEP], 0)
+        on_update(counters[MICRO_STEP], 0.0)
     on_update(counters[GRAD_NORM], _total(sums)[calls.SQUARES] ** 0.5)
     for recipe, tuner in shared.tuners.items():
         tuned = next((turn.tuned for turn in turns if turn.bucket.terms.recipe == recipe), {})
@@ -251,6 +256,6 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
             on_update(tuner[name], tuned[name])
     dynamic = shared.scaling and shared.scaling.dynamic
     if dynamic and not replicas.is_bystander(dynamic.scale):
-        writes += dynamic.after(decision.finite)
+        writes += dynamic.after(scalars.tensor(decision.finite, tf.bool))
     for variable, value in writes:
-        variable.assign(value, read_value=False)
+        scalars.assign(variable, value)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import Call, Gradient, Settings
+from tf_optim._backends.call import Call, Gradient, Plain, Settings
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Tensors, Update
 from tf_optim._state import ledger
 from tf_optim._state.member import Member
-from tf_optim._step import gradients, second_stage
+from tf_optim._step import gradients
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.rates import Rates
 
@@ -34,10 +34,10 @@ class Turn:
     def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
         self.bucket, self.clock, self.gradients = bucket, clock, given
         self.recipe, self.options = bucket.recipe, bucket.terms.options
-        missing = [gradient is None for gradient in given]
+        missing = [False] if isinstance(given, Plain) else [gradient is None for gradient in given]
         self.all_given, self.any_given = not any(missing), not all(missing)
         self.given = True if self.all_given else ~np.array(missing)
-        self.staged = second_stage.staged(bucket.members) if given else frozenset()
+        self.staged = bucket.staged() if given else frozenset()
         self.tuned: Tensors = {}
 
     def _entries(self, name: str) -> Scalar:
@@ -53,7 +53,7 @@ class Turn:
         """Which members have had a gradient since the latest update, this one included."""
         if self.all_given or self.options.micro_steps == 1:
             return self.given
-        return tf.logical_or(self.given, self._entries(ledger.MARKS) != 0)
+        return select(self.given, 1.0, self._entries(ledger.MARKS)) != 0
 
     @functools.cached_property
     def starts(self) -> dict[str, Scalar]:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import SKIP, Batch, Call, Gradient, Obstacle, Settings, SparseRows
+from tf_optim._backends.call import (
+    SKIP,
+    Batch,
+    Call,
+    Gradient,
+    Obstacle,
+    Plain,
+    Settings,
+    SparseRows,
+)
 from tf_optim._backends.native import library
 from tf_optim._base import compat, scalars
 from tf_optim._state.layout import AVERAGE, Layout
@@ -61,10 +70,12 @@ class NativeRunner:
         words += ["counted"] * self._accumulates + ["streams"] * self._rounds + ["weights_first"]
         words.append("coefficients=" + ",".join(batch.members[0].layout.kernel.coefficients))
         self._header = " ".join(words)
-        self._is_local_cpu = batch.device.startswith("/job:localhost/") and "CPU" in batch.device
+        self._is_local_cpu = scalars.is_local_cpu(batch.device)
         # TensorFlow keeps a kernel for each signature that an eager op has had. So a missing
         # gradient is an empty one of the kind that its variable had last, and the plan stays.
-        self._latest: list[Any] = [(False, member.layout.dtype) for member in batch.members]
+        self._plain: list[Any] = [(False, member.layout.dtype) for member in batch.members]
+        self._latest = self._plain.copy()
+        self._gated = any(member.gate is not None for member in batch.members)
         self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
@@ -98,6 +109,9 @@ class NativeRunner:
     def _inputs(
         self, gradients: Sequence[Gradient], all_members: bool
     ) -> tuple[Sequence[Member], list[tf.Tensor], frozenset[int]]:
+        if isinstance(gradients, Plain) and not self._gated:
+            self._latest = self._plain.copy()
+            return self._batch.members, gradients, frozenset()
         members, sparse, latest = [], [], self._latest
         inputs: list[tf.Tensor] = []
         empty = functools.cache(lambda dtype: tf.zeros([0], dtype))

@@ -72,7 +72,7 @@ class Work(Context):
         super().__init__(member, batch, call)
         self.gradient = gradient
         # Without a gradient, it takes part only if an earlier micro-step gave it one.
-        self.present = call.live[member.row] if gradient is None else None
+        self.present = scalars.tensor(call.live[member.row], tf.bool) if gradient is None else None
         self.raw = self._load_raw()
         self.cleaned = self._clean(self.raw)
         self.listed = self._find_listed_rows()

@@ -64,6 +64,19 @@ def tensorflow(
     return Runner(step, state_bytes)
 
 
+def floor(workload: Workload) -> Runner:
+    """A graph that only reads the weights and the gradients, which any optimizer's must."""
+    variables = [tf.Variable(w) for w in workload.weights()]
+    gradients = [tf.constant(g) for g in workload.gradients()]
+
+    @tf.function(autograph=False)
+    def read() -> None:
+        for variable, gradient in zip(variables, gradients, strict=True):
+            variable.read_value(), tf.identity(gradient)
+
+    return Runner(read)
+
+
 def pytorch(workload: Workload, make: Callable[[Any, Any], Any], extras: bool = False) -> Runner:
     """`make` takes torch and the parameters. `extras` adds foreach clipping and averaging."""
     torch = importlib.import_module("torch")
