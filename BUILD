@@ -12,18 +12,14 @@ INSTRUCTION_SETS = {
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"],
 }
 
-CUDA_SOURCES = glob(["cc/cuda/*.cu"])
-
-NVCC_FLAGS = "-std=c++17 -O3 -DNDEBUG -I. -fmad=false -ftz=true -Xcompiler=-fPIC,-fvisibility=hidden"
-
 config_setting(
     name = "x86_64",
     values = {"cpu": "k8"},
 )
 
 config_setting(
-    name = "with_cuda",
-    define_values = {"cuda": "on"},
+    name = "without_cuda",
+    define_values = {"cuda": "off"},
 )
 
 cc_library(
@@ -43,41 +39,20 @@ cc_library(
     for name, flags in INSTRUCTION_SETS.items()
 ]
 
-[
-    genrule(
-        name = "nvcc_" + source,
-        srcs = [source] + glob(["cc/**/*.h"]),
-        outs = [source + ".pic.o"],
-        cmd = "nvcc %s $(CUDA_CODE) -c $(location %s) -o $@" % (NVCC_FLAGS, source),
-        tags = ["manual"],
-    )
-    for source in CUDA_SOURCES
-]
-
 genrule(
-    name = "cudart",
-    outs = ["libcudart_static.a"],
-    cmd = """
-        folders=$$(nvcc --dryrun any.cu 2>&1 | grep ' LIBRARIES=' | grep -o '/[^" ]*')
-        for folder in $$folders; do [ -f $$folder/libcudart_static.a ] && break; done
-        cp $$folder/libcudart_static.a $@
-    """,
-    tags = ["manual"],
+    name = "embed",
+    srcs = glob(["build_support/embed.sh", "cc/core/**/*.h", "cc/cuda/kernels/*.h"]),
+    outs = ["embedded_sources.cc"],
+    cmd = "sh $(location build_support/embed.sh) $@",
 )
 
 cc_library(
     name = "cuda",
-    srcs = [source + ".pic.o" for source in CUDA_SOURCES],
+    srcs = glob(["cc/cuda/*.cc"]) + [":embedded_sources.cc"],
+    copts = COPTS,
     defines = ["TF_OPTIM_CUDA"],
-    linkopts = ["-ldl", "-lrt"],
-    tags = ["manual"],
-    deps = [":runtime"],
-)
-
-cc_library(
-    name = "runtime",
-    srcs = [":libcudart_static.a"],
-    tags = ["manual"],
+    linkopts = ["-ldl"],
+    deps = [":core"],
 )
 
 cc_library(
@@ -100,8 +75,7 @@ cc_binary(
     copts = COPTS + ["-Wno-deprecated-declarations", "-Wno-sign-compare"],
     linkopts = ["-Wl,--exclude-libs,ALL"],
     linkshared = True,
-    # The static CUDA runtime must come before TensorFlow, which has a copy of its own.
-    deps = [":core"] + select({":with_cuda": [":cuda"], "//conditions:default": []}) +
+    deps = [":core"] + select({":without_cuda": [], "//conditions:default": [":cuda"]}) +
            ["@tensorflow//:xla" if HAS_XLA else "@tensorflow//:framework"],
 )
 
@@ -110,7 +84,7 @@ genrule(
     outs = ["build_info.json"],
     cmd = select({
         setting: "echo '%s' > $@" % json.encode({"tensorflow": VERSION, "cuda": cuda, "xla": HAS_XLA})
-        for setting, cuda in [(":with_cuda", True), ("//conditions:default", False)]
+        for setting, cuda in [(":without_cuda", False), ("//conditions:default", True)]
     }),
 )
 

@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.22)
 project(tf_optim LANGUAGES CXX)
 
 option(TF_OPTIM_OPS "Build the TensorFlow op library" ON)
-set(TF_OPTIM_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+set(TF_OPTIM_CUDA AUTO CACHE STRING "Build the GPU path: AUTO, ON or OFF")
 set(TF_OPTIM_OUTPUT_DIR "${PROJECT_BINARY_DIR}/lib" CACHE PATH "The folder that holds the package")
 
 if(NOT CMAKE_BUILD_TYPE)

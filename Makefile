@@ -5,17 +5,16 @@ TF_VERSION ?= 2.22
 
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
 TENSORFLOW ?= tensorflow[and-cuda]
-TF_OPTIM_CUDA ?= AUTO
 else
 TENSORFLOW ?= $(if $(filter x86_64,$(shell uname -m)),tensorflow-cpu,tensorflow)
-TF_OPTIM_CUDA ?= OFF
 endif
+TF_OPTIM_CUDA ?= AUTO
 export TF_OPTIM_CUDA
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
 LIBRARY := tf_optim/_backends/native/libtf_optim_ops.so
-CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc')
 # Named for the settings, so that a change of settings sets up again.
 SETTINGS := $(VENV)/settings-$(subst [,-,$(subst ],,$(TENSORFLOW)))-$(TF_VERSION)-$(TF_OPTIM_CUDA)
 
@@ -57,7 +56,7 @@ ifneq ($(TF_VERSION),2.15)
 endif
 	rm -f $(VENV)/settings-* && touch $@
 
-$(LIBRARY): $(SETTINGS) pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/* build_support/*.py) \
+$(LIBRARY): $(SETTINGS) pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/* build_support/*.py build_support/*.sh) \
 		$(filter cc/%,$(CXX_FILES))
 	@echo "Compiling the kernels. The first build takes a few minutes."
 	$(PIP) --editable '.[test]'

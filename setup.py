@@ -33,7 +33,14 @@ setup(
     ],
     extras_require={
         "legacy": legacy,
-        "test": ["pytest", "pytest-timeout", "pytest-xdist", "pybind11", "setuptools>=70.1"],
+        "test": [
+            "nvidia-cuda-nvrtc-cu12",
+            "pybind11",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "setuptools>=70.1",
+        ],
         # Pinned, because a new release formats and judges the same code differently.
         "lint": ["clang-format==23.1.5", "mypy==2.5.0", "ruff==0.17.8", "types-PyYAML"],
     },

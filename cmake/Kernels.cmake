@@ -2,7 +2,7 @@
 add_library(tf_optim_core STATIC
   cc/host/array.cc cc/host/bind.cc cc/host/job.cc cc/host/plan.cc cc/host/quantize.cc
   cc/cpu/dispatch.cc cc/cpu/parallel.cc cc/cpu/run.cc)
-target_compile_options(tf_optim_core PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+target_compile_options(tf_optim_core PRIVATE -Wall -Wextra)
 target_link_libraries(tf_optim_core PUBLIC Threads::Threads)
 
 # No errno and no traps let loops with roots and selects vectorise; neither changes a result.

@@ -7,15 +7,13 @@ endif()
 set(tf "${TF_OPTIM_TENSORFLOW_DIR}")
 
 add_library(tf_optim_ops MODULE
-  cc/ops/locked_variables.cc cc/ops/quantize_op.cc cc/ops/step_kernels.cc cc/ops/step_ops.cc)
+  cc/ops/locked_variables.cc cc/ops/nvrtc_search.cc cc/ops/quantize_op.cc cc/ops/step_kernels.cc
+  cc/ops/step_ops.cc)
 target_include_directories(tf_optim_ops SYSTEM PRIVATE "${tf}/include")
 # NDEBUG must match TensorFlow's own build, whatever ours is.
 target_compile_definitions(tf_optim_ops PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
 target_compile_options(tf_optim_ops PRIVATE -O2 -Wno-deprecated-declarations)
-# The core, and with it the static CUDA runtime, must come before TensorFlow on the link line.
-# Otherwise the library binds to TensorFlow's own copy of that runtime.
-target_link_libraries(tf_optim_ops PRIVATE
-  tf_optim_core ${TF_OPTIM_CUDA_RUNTIME} "${tf}/libtensorflow_framework.so.2")
+target_link_libraries(tf_optim_ops PRIVATE tf_optim_core "${tf}/libtensorflow_framework.so.2")
 target_link_options(tf_optim_ops PRIVATE LINKER:--exclude-libs,ALL)
 # TensorFlow is already loaded when the library is, so it needs no search path.
 set_target_properties(tf_optim_ops PROPERTIES
@@ -38,7 +36,7 @@ endif()
 
 # What Python checks before it loads the library. It is put in place only after a successful link.
 file(CONFIGURE OUTPUT build_info.json CONTENT
-  "{\"tensorflow\": \"${TF_OPTIM_TENSORFLOW_VERSION}\", \"cuda\": ${TF_OPTIM_HAS_CUDA}, \"xla\": ${TF_OPTIM_HAS_XLA}}\n")
+  "{\"tensorflow\": \"${TF_OPTIM_TENSORFLOW_VERSION}\", \"cuda\": ${TF_OPTIM_HAS_CUDA}, \"xla\": ${TF_OPTIM_HAS_XLA}, \"architectures\": \"${TF_OPTIM_CUDA_ARCHITECTURES}\"}\n")
 set_property(TARGET tf_optim_ops APPEND PROPERTY LINK_DEPENDS "${PROJECT_BINARY_DIR}/build_info.json")
 add_custom_command(TARGET tf_optim_ops POST_BUILD COMMAND "${CMAKE_COMMAND}" -E copy
   "${PROJECT_BINARY_DIR}/build_info.json" "$<TARGET_FILE_DIR:tf_optim_ops>")

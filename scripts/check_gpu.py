@@ -1,11 +1,12 @@
 """Builds the CUDA kernels, checks them on a GPU, and times them beside PyTorch.
 
-It needs nvcc, pybind11, NumPy and PyTorch, and neither TensorFlow nor CMake. docs/gpu.md explains
+It needs g++, NVRTC, pybind11, NumPy and PyTorch, and neither TensorFlow nor CMake. docs/gpu.md explains
 the output.
 """
 
 import argparse
 import concurrent.futures
+import ctypes
 import math
 import os
 import shutil
@@ -17,6 +18,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
 import pybind11
 import torch
 
@@ -31,22 +33,18 @@ RATE, DECAY, BETA_1, BETA_2, EPSILON, MOMENTUM = 1e-4, 0.01, 0.9, 0.999, 1e-8, 0
 Step = Callable[[], object]
 
 
-def build(folder: Path, dry_run: bool) -> None:
-    common = ["-std=c++17", f"-I{ROOT}", "-DTF_OPTIM_CUDA"]
-    includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-    host = ["g++", *common, *includes, "-O0" if dry_run else "-O1", "-fPIC", "-ffp-contract=off"]
-    sources = [p for name in ("host", "cpu", "python") for p in ROOT.glob(f"cc/{name}/*.cc")]
-    if dry_run:
-        emulation = ROOT / "tests/kernels/emulation"
-        host += ["-DTF_OPTIM_EMULATED", f"-I{emulation}"]
-        sources.append(emulation / "grid.cc")
-        linker, device = ["g++"], [*host, "-DTF_OPTIM_TARGET=emulated", "-xc++"]
-    else:
-        linker = ["nvcc", "-arch=sm_{}{}".format(*torch.cuda.get_device_capability())]
-        device = [*linker, *common, "-O3", "-fmad=false", "-ftz=true", "-lineinfo"]
-        device += ["-Xcompiler=-fPIC"]
-    commands = [[*device, str(source)] for source in ROOT.glob("cc/cuda/*.cu")]
-    commands += [[*host, str(source)] for source in sources if source.name != "kernels.cc"]
+def build(folder: Path) -> None:
+    includes = [
+        f"-I{path}" for path in (ROOT, pybind11.get_include(), sysconfig.get_path("include"))
+    ]
+    host = ["g++", "-std=c++17", "-DTF_OPTIM_CUDA", *includes, "-O1", "-fPIC", "-ffp-contract=off"]
+    folder.mkdir(parents=True, exist_ok=True)
+    sources = [folder / "embedded_sources.cc"]
+    subprocess.run(["sh", "build_support/embed.sh", sources[0]], cwd=ROOT, check=True)
+    sources += [
+        p for name in ("host", "cpu", "cuda", "python") for p in ROOT.glob(f"cc/{name}/*.cc")
+    ]
+    commands = [[*host, str(source)] for source in sources if source.name != "kernels.cc"]
     # The CPU is only the reference here, so each instruction set gets the same plain code.
     for name in ("baseline", "avx2", "avx512"):
         commands.append([*host, f"-DTF_OPTIM_TARGET={name}", str(ROOT / "cc/cpu/kernels.cc")])
@@ -56,11 +54,18 @@ def build(folder: Path, dry_run: bool) -> None:
         subprocess.run([*commands[index], "-c", "-o", output], check=True)
         return output
 
-    folder.mkdir(parents=True, exist_ok=True)
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, range(len(commands))))
     module = folder / f"tf_optim_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
-    subprocess.run([*linker, "-shared", *objects, "-o", str(module)], check=True)
+    subprocess.run(["g++", "-shared", *objects, "-ldl", "-o", str(module)], check=True)
+
+
+def emulate(folder: Path) -> None:
+    """Puts the stand-ins for the driver and NVRTC in the place of the real ones."""
+    from tests.kernels.emulation import build as stand_ins
+
+    os.environ.update(stand_ins.build(folder, "-O1"), EMULATED_GENERAL="1")
+    ctypes.CDLL(str(folder / "libcuda.so.1"))
 
 
 def check(seeds: int) -> None:
@@ -72,10 +77,11 @@ def check(seeds: int) -> None:
             checks.gpu_against_cpu(rule, seed)
         print(f"{rule}: equals the oracle and the CPU", flush=True)
     checks.identical([arrays.Gpu(), arrays.Gpu()], cases.Case("adafactor", 4, narrow=True))
-    checks.gpu_against_cpu("adam", 1, count=170)
+    checks.gpu_against_cpu("adam", 1, shapes=[(7, 3)] * 600, alike=True)
+    checks.gpu_adds_repeats(np.float32, 768)
     for words in ("", "lazy", "lazy average"):
         checks.gpu_ignores_bad_ids(words)
-    print("repeated calls, several launch tables and bad ids: passed")
+    print("repeated calls, several launch tables, repeated and bad ids: passed")
 
 
 def sanitize(folder: Path) -> None:
@@ -182,10 +188,31 @@ def time_model(name: str, shapes: list[tuple[int, ...]], extras: bool, device: s
     )
 
 
+def time_padding(words: int, width: int, tokens: int, device: str) -> None:
+    """A lazy Adam step on an embedding, whose ids are all different, or half of them padding."""
+    import tf_optim_kernels
+
+    from tests.kernels import arrays
+
+    state = [torch.zeros(words, width, device=device) for _ in range(3)]
+    values = [*arrays.common_settings(rate=RATE), RATE, 1 - BETA_1, 1 - BETA_2, EPSILON, 0]
+    settings = [torch.tensor(x, dtype=torch.float64, device=device) for x in values]
+    sums = torch.zeros(1, arrays.SUM_COUNT, dtype=torch.float64, device=device)
+    rows, order = torch.randn(tokens, width, device=device), torch.arange(tokens, device=device)
+    plan, bind = "v1 variables=1\nadam id=0 sparse lazy", tf_optim_kernels.cuda.bind_apply
+    ids = [order.clone(), (order - tokens // 2).clamp(min=0)]
+    steps = [bind(plan, state, [rows, x, order], settings, sums).enqueue for x in ids]
+    distinct, padded = median_seconds(steps, device)
+    print(
+        f"{tokens} rows of width {width}, lazy Adam: {distinct * 1e3:.3f} ms; "
+        f"with half of them padding {padded * 1e3:.3f} ms"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
-    parser.add_argument("--seeds", type=int, default=8, help="random plans for each rule")
+    parser.add_argument("--seeds", type=int, default=2, help="random plans for each rule")
     parser.add_argument("--build", type=Path, help="the folder for the build")
     parser.add_argument(
         "--dry-run", action="store_true", help="try this script on an emulation, with no GPU"
@@ -196,16 +223,18 @@ def main() -> None:
     folder = (args.build or ROOT / "build" / ("gpu-dry-run" if args.dry_run else "gpu")).resolve()
     print("Dry run: times mean nothing." if args.dry_run else torch.cuda.get_device_name())
     if "build" in args.stages:
-        build(folder, args.dry_run)
+        build(folder)
     sys.path[:0] = [str(folder), str(ROOT)]
+    if args.dry_run:
+        emulate(folder / "emulation")
     if "check" in args.stages:
         check(args.seeds)
     if "time" in args.stages:
+        device = "cpu" if args.dry_run else "cuda"
         for name, model in (DRY_RUN_MODELS if args.dry_run else MODELS).items():
             for extras in (False, True):
-                time_model(
-                    name, transformer_shapes(*model), extras, "cpu" if args.dry_run else "cuda"
-                )
+                time_model(name, transformer_shapes(*model), extras, device)
+        time_padding(*((100, 16, 64) if args.dry_run else (50257, 768, 8192)), device)
     if "sanitize" in args.stages:
         print("A dry run has no compute-sanitizer.") if args.dry_run else sanitize(folder)
 

@@ -1,9 +1,10 @@
 #!/bin/bash
 # The checks of the C++ and CUDA kernels that need builds of their own. None needs a GPU.
 #
-#   scripts/check_native.sh [symbols] [spills] [memory] [threads]     (default: all four)
+#   scripts/check_native.sh [symbols] [declarations] [spills] [memory] [threads]   (default: all)
 #
-# It needs g++, cmake and a `python` with pybind11, NumPy and pytest. Builds go to $BUILD.
+# It needs g++, cmake and a `python` with pybind11, NumPy and pytest. `declarations` and `spills` also
+# need tf_optim and the NVIDIA packages that .ci/run installs. Builds go to $BUILD.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 BUILD=${BUILD:-build/checks}
@@ -21,28 +22,23 @@ check_symbols() {
   fi
 }
 
-# A tile that leaves its registers shows up as a stack frame.
-check_spills() {
-  if ! command -v nvcc >/dev/null; then
-    echo "There is no nvcc, so spills are not checked."
-    return
-  fi
-  local targets=() source
-  for sm in 75 80 90; do targets+=(-gencode "arch=compute_$sm,code=sm_$sm"); done
-  for source in cc/cuda/*.cu; do
-    nvcc -std=c++17 -O3 -I. -fmad=false -ftz=true --threads=0 "${targets[@]}" -Xptxas -v \
-      -fatbin "$source" -o "$BUILD/kernels.fatbin"
-  done >"$BUILD/ptxas.txt" 2>&1 || { cat "$BUILD/ptxas.txt"; return 1; }
-  echo "$(grep -c 'stack frame' "$BUILD/ptxas.txt") compiled kernels"
-  if grep -B1 -E '[1-9][0-9]* bytes (stack frame|spill)' "$BUILD/ptxas.txt"; then
-    echo "The kernels above use local memory." >&2
-    return 1
-  fi
+# cc/cuda declares the driver's and NVRTC's functions itself. This compares them with the headers.
+check_declarations() {
+  local nvidia
+  nvidia=$(python -c 'import nvidia.cuda_runtime as m; print(m.__path__[0])')/..
+  g++ -std=c++17 -fsyntax-only -I. -I"$nvidia/cuda_runtime/include" -I"$nvidia/cuda_nvrtc/include" \
+    tests/kernels/declarations.cc
 }
+
+check_spills() {
+  python scripts/check_kernels.py
+}
+
+SANITIZER_FLAGS=(-Og -g1 -fno-sanitize-recover=all)
 
 # sanitized NAME SANITIZERS RUNTIME TF_OPTIM_CUDA PYTEST_ARGUMENTS...
 sanitized() {
-  local folder=$BUILD/$1 flags="-Og -g1 -fsanitize=$2 -fno-sanitize-recover=all" runtime=$3 cuda=$4
+  local folder=$BUILD/$1 flags="${SANITIZER_FLAGS[*]} -fsanitize=$2" runtime=$3 cuda=$4
   shift 4
   local python
   python=$(python -c 'import sys; print(sys.executable)')
@@ -60,20 +56,27 @@ sys.exit(pytest.main(["-q", "--capture=sys", "--confcutdir=tests/kernels", *sys.
 ' "$folder/lib" "$@"
 }
 
-check_memory() {
-  ASAN_OPTIONS=detect_leaks=0 sanitized memory address,undefined libasan.so EMULATED \
-    tests/kernels/test_cpu.py tests/kernels/test_gpu.py tests/kernels/test_quantize.py
-}
+# An ordinary build's GPU path, on the stand-ins for the driver and NVRTC.
+check_memory() (
+  python tests/kernels/emulation/build.py "$BUILD/emulation" "${SANITIZER_FLAGS[@]}" \
+    -fsanitize=address,undefined >"$BUILD/emulation.txt"
+  while read -r setting; do export "${setting?}"; done <"$BUILD/emulation.txt"
+  export ASAN_OPTIONS=detect_leaks=0 TF_OPTIM_TEST_EMULATED=1
+  EMULATED_GENERAL=1 sanitized memory address,undefined libasan.so ON \
+    tests/kernels/test_{cpu,gpu,plan_words,quantize}.py
+  python tests/kernels/emulation/build.py "$BUILD/emulation" -Og >/dev/null
+  sanitized memory address,undefined libasan.so ON tests/kernels/test_specialised.py
+)
 
 check_threads() {
   TSAN_OPTIONS=halt_on_error=1 sanitized threads thread libtsan.so OFF \
     tests/kernels/test_cpu.py -k threads
 }
 
-(($#)) || set -- symbols spills memory threads
+(($#)) || set -- symbols declarations spills memory threads
 for name; do
   if ! declare -F "check_$name" >/dev/null; then
-    echo "Unknown check '$name'. There are: symbols, spills, memory, threads." >&2
+    echo "Unknown check '$name'. There are: symbols, declarations, spills, memory, threads." >&2
     exit 2
   fi
   echo "--- [$SECONDS s] $name"

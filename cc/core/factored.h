@@ -36,6 +36,13 @@ TF_OPTIM_INLINE int64_t AxisFactorUnits(const Tensor& t) {
   return t.axes[0].outer * t.axes[0].inner / t.axes[1].length;
 }
 
+// By value, since an index that is known only at run time would move `t` out of a GPU's registers.
+TF_OPTIM_INLINE Axis AxisOf(const Tensor& t, bool earlier) {
+  const Axis first = t.axes[0], second = t.axes[1];
+  if (earlier) return second;
+  return first;
+}
+
 TF_OPTIM_INLINE float* ScratchAt(const Settings& s, int64_t offset) {
   return reinterpret_cast<float*>(s.scratch + offset);
 }

@@ -30,6 +30,30 @@ TF_OPTIM_INLINE int64_t CursorAt(const Tensor& t, int64_t offset) {
   return t.sparse ? FindRow(t.listed, offset / t.row_size) : 0;
 }
 
+// Adds positions [lo, hi) of the rows that L::kRowsAtOnce entries of the ids, from `first` on,
+// stand for. Their order is kept, and so are the bits of the sum, but they share one wait for
+// memory.
+template <class L, class T, class Decode>
+TF_OPTIM_INLINE void AddRepeats(const Tensor& t, int64_t first, int64_t start, int lo, int hi,
+                                Decode decode, float* out) {
+  uint32_t words[L::kRowsAtOnce][L::kSize];
+  const T* values = static_cast<const T*>(t.gradient.data);
+  uint32_t valid = 0;
+  TF_OPTIM_UNROLL
+  for (int r = 0; r < L::kRowsAtOnce; ++r) {
+    const int64_t source = t.listed.order[first + r];
+    const bool exists = source >= 0 && source < t.listed.count;
+    valid |= uint32_t{exists} << r;
+    L::FetchSpan(values, (exists ? source : 0) * t.row_size - start, lo, hi, words[r]);
+  }
+  L::Each(lo, hi, [&](int i, int) {
+    TF_OPTIM_UNROLL
+    for (int r = 0; r < L::kRowsAtOnce; ++r) {
+      if (valid >> r & 1) out[i] += decode(L::template Unpack<T>(words[r], i));
+    }
+  });
+}
+
 // Sums the rows of a sparse gradient that overlap a tile. A GPU cannot report a bad id in time, so
 // every index is checked here as well, and a bad one contributes nothing.
 template <class L>
@@ -44,22 +68,35 @@ TF_OPTIM_STAGE void GatherRows(const Tensor& t, const Tile& tile, float* out) {
     if (start + t.row_size <= 0) continue;
     const int lo = static_cast<int>(Max<int64_t>(start, 0));
     const int hi = static_cast<int>(Min<int64_t>(start + t.row_size, tile.size));
-    const int64_t origin = source * t.row_size - start;
-    const float* floats = static_cast<const float*>(t.gradient.data);
-    const uint16_t* halves = static_cast<const uint16_t*>(t.gradient.data);
+    const auto add = [&](auto code, auto decode) TF_OPTIM_INLINE_LAMBDA {
+      using T = decltype(code);
+      if constexpr (L::kRowsAtOnce > 1) {
+        const int64_t last = k + L::kRowsAtOnce - 1;
+        const int edges = static_cast<int>(start | t.row_size) | hi;
+        if (last < t.listed.count && t.listed.ids[last] == id &&
+            L::IsAligned(reinterpret_cast<uintptr_t>(t.gradient.data), sizeof(T), edges)) {
+          AddRepeats<L, T>(t, k, start, lo, hi, decode, out);
+          k = last;
+          return;
+        }
+      }
+      const T* values = static_cast<const T*>(t.gradient.data);
+      const int64_t origin = source * t.row_size - start;
+      L::Each(lo, hi, [=](int i, int pos) { out[i] += decode(values[origin + pos]); });
+    };
     if (t.gradient.dtype == DType::kFloat32) {
-      L::Each(lo, hi, [=](int i, int pos) { out[i] += floats[origin + pos]; });
-    } else if (t.gradient.dtype == DType::kBFloat16) {
-      L::Each(lo, hi, [=](int i, int pos) { out[i] += BFloat16::Decode(halves[origin + pos]); });
-    } else {
-      L::Each(lo, hi, [=](int i, int pos) { out[i] += Float16::Decode(halves[origin + pos]); });
+      add(float{}, [](float value) { return value; });
+    } else if (kCompiled.bfloat16 && t.gradient.dtype == DType::kBFloat16) {
+      add(uint16_t{}, [](uint16_t code) { return BFloat16::Decode(code); });
+    } else if (kCompiled.float16) {
+      add(uint16_t{}, [](uint16_t code) { return Float16::Decode(code); });
     }
   }
 }
 
 template <class L>
 TF_OPTIM_INLINE const float* LoadRawGradient(const Tensor& t, const Tile& tile, float* out) {
-  if (!t.sparse) {
+  if (!kCompiled.sparse || !t.sparse) {
     PrefetchAhead<L>(t.gradient, tile);
     return Load<L>(t.gradient, tile, out);
   }
@@ -98,16 +135,25 @@ TF_OPTIM_INLINE const float* Condition(const Settings& s, const float* g, int si
   return Scale<L>(Clean<L>(s, g, size, out), s.gradient_scale, size, out);
 }
 
-// (accumulator + g) * weight.
+// (accumulator + g) * weight, where the accumulator's tile has been requested.
+template <class L>
+TF_OPTIM_INLINE const float* AddAccumulated(const Tensor& t, const Tile& tile,
+                                            Request<L>& accumulated, const float* g, float weight,
+                                            float* out) {
+  if (t.accumulator == nullptr) return g;
+  alignas(64) float storage[L::kSize];
+  const float* earlier = accumulated.Take(Float32Buffer(t.accumulator), tile, storage);
+  L::Each(0, tile.size, [=](int i, int) { out[i] = (earlier[i] + g[i]) * weight; });
+  return out;
+}
+
 template <class L>
 TF_OPTIM_INLINE const float* AddAccumulated(const Tensor& t, const Tile& tile, const float* g,
                                             float weight, float* out) {
   if (t.accumulator == nullptr) return g;
-  alignas(64) float storage[L::kSize];
-  PrefetchAhead<L>(Float32Buffer(t.accumulator), tile);
-  const float* earlier = Load<L>(Float32Buffer(t.accumulator), tile, storage);
-  L::Each(0, tile.size, [=](int i, int) { out[i] = (earlier[i] + g[i]) * weight; });
-  return out;
+  Request<L> accumulated;
+  accumulated.template Issue<L>(Float32Buffer(t.accumulator), tile);
+  return AddAccumulated<L>(t, tile, accumulated, g, weight, out);
 }
 
 template <class L>

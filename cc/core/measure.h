@@ -12,7 +12,7 @@ inline namespace TF_OPTIM_TARGET {
 template <class L, Pass kPass>
 TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile& tile,
                                  const float* g, Sums& sums) {
-  Rules::Visit(t.rule, [&](auto tag) {
+  Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
     using R = typename decltype(tag)::Type;
     if constexpr (R::kSumsPass == kPass) {
       alignas(64) float weight_storage[L::kSize], slot_storage[kMaxSlots][L::kSize];

@@ -15,12 +15,12 @@ TF_OPTIM_INLINE void RunUnits(const Tensor& t, const Settings& s, int64_t first,
                               Sums& sums) {
   const bool updating = s.action == Action::kUpdate;
   if constexpr (kPass == Pass::kMeasure) {
-    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) {
+    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) TF_OPTIM_STAGE_LAMBDA {
       if (tile.open && (tile.live || !t.sparse)) MeasureTile<L>(t, s, tile, sums);
     });
   } else if constexpr (kPass == Pass::kUpdate) {
     if (!updating && (s.action == Action::kSkip || t.accumulator == nullptr)) return;
-    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) {
+    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) TF_OPTIM_STAGE_LAMBDA {
       if (!tile.open || !tile.live) {
         if (updating) UpdateIdleTile<L>(t, s, tile);
       } else if (updating) {
@@ -31,7 +31,7 @@ TF_OPTIM_INLINE void RunUnits(const Tensor& t, const Settings& s, int64_t first,
     });
   } else if constexpr (kPass == Pass::kStatistics) {
     if (!updating) return;
-    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) {
+    ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) TF_OPTIM_STAGE_LAMBDA {
       if (tile.open && tile.live) AddTileStatistics<L>(t, s, tile, sums);
     });
   } else {
@@ -40,10 +40,10 @@ TF_OPTIM_INLINE void RunUnits(const Tensor& t, const Settings& s, int64_t first,
         NormaliseAxisFactors<L>(t, s, unit);
       } else if constexpr (kPass == Pass::kAxisSums) {
         const int64_t split = RowSumUnits(t);
-        SumAlongAxis<L>(t, s, t.axes[unit >= split], unit < split ? unit : unit - split);
+        SumAlongAxis<L>(t, s, AxisOf(t, unit >= split), unit < split ? unit : unit - split);
       } else {
         const int64_t split = AxisMomentUnits(t.axes[0]);
-        UpdateAxisMoment<L>(s, t.axes[unit >= split], unit < split ? unit : unit - split);
+        UpdateAxisMoment<L>(s, AxisOf(t, unit >= split), unit < split ? unit : unit - split);
       }
     }
   }

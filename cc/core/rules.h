@@ -2,6 +2,7 @@
 #ifndef TF_OPTIM_CORE_RULES_H_
 #define TF_OPTIM_CORE_RULES_H_
 
+#include "cc/core/compiled.h"
 #include "cc/core/rules/adafactor.h"
 #include "cc/core/rules/adagrad.h"
 #include "cc/core/rules/adam.h"
@@ -23,11 +24,19 @@ template <class... Rs>
 struct RuleList {
   static constexpr int kCount = sizeof...(Rs);
 
-  // Calls visit(RuleTag<R>{}) for the rule at `index`.
+  // Calls visit(RuleTag<R>{}) for the rule at `index`, if there is one.
   template <class Visitor>
   static TF_OPTIM_INLINE void Visit(int index, Visitor&& visit) {
-    int position = 0;
-    (void)((position++ == index && (visit(RuleTag<Rs>{}), true)) || ...);
+    VisitFrom<0, Rs...>(index, visit);
+  }
+
+ private:
+  template <int kIndex, class R, class... Later, class Visitor>
+  static TF_OPTIM_INLINE void VisitFrom(int index, Visitor& visit) {
+    if constexpr (kCompiled.only_rule < 0 || kCompiled.only_rule == kIndex) {
+      if (index == kIndex) return visit(RuleTag<R>{});
+    }
+    if constexpr (sizeof...(Later) > 0) VisitFrom<kIndex + 1, Later...>(index, visit);
   }
 };
 

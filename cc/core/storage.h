@@ -3,6 +3,7 @@
 #define TF_OPTIM_CORE_STORAGE_H_
 
 #include "cc/core/codecs.h"
+#include "cc/core/compiled.h"
 #include "cc/core/random.h"
 #include "cc/core/types.h"
 
@@ -18,6 +19,8 @@ struct Tile {
   bool open;       // by its gate
   bool live;       // false on a lazy variable's idle rows
 };
+
+TF_OPTIM_INLINE Buffer Float32Buffer(void* data) { return {data, nullptr, DType::kFloat32, true}; }
 
 template <class L, class Codec>
 TF_OPTIM_STAGE void Decode16(const Buffer& from, const Tile& tile, float* x) {
@@ -70,9 +73,9 @@ TF_OPTIM_INLINE float* Load(const Buffer& from, const Tile& tile, float* x) {
     float* stored = static_cast<float*>(from.data) + tile.offset;
     if (L::kInPlace) return stored;
     L::Read(stored, tile.size, x, [](float value) { return value; });
-  } else if (from.dtype == DType::kBFloat16) {
+  } else if (kCompiled.bfloat16 && from.dtype == DType::kBFloat16) {
     Decode16<L, BFloat16>(from, tile, x);
-  } else {
+  } else if (kCompiled.float16) {
     Decode16<L, Float16>(from, tile, x);
   }
   return x;
@@ -86,9 +89,9 @@ TF_OPTIM_INLINE void Store(const float* x, const Tile& tile, uint32_t key, uint3
     float* stored = static_cast<float*>(to.data) + tile.offset;
     if (L::kInPlace && x == stored) return;
     L::Write(stored, tile.size, [=](int i, int) { return x[i]; });
-  } else if (to.dtype == DType::kBFloat16) {
+  } else if (kCompiled.bfloat16 && to.dtype == DType::kBFloat16) {
     Encode16<L, BFloat16>(x, tile, Noise(key, stream, tile.offset), to);
-  } else {
+  } else if (kCompiled.float16) {
     Encode16<L, Float16>(x, tile, Noise(key, stream, tile.offset), to);
   }
 }
@@ -97,9 +100,9 @@ TF_OPTIM_INLINE void Store(const float* x, const Tile& tile, uint32_t key, uint3
 template <class L>
 TF_OPTIM_INLINE void RoundAsStored(float* x, const Tile& tile, uint32_t key, uint32_t stream,
                                    DType dtype) {
-  if (dtype == DType::kBFloat16) {
+  if (kCompiled.bfloat16 && dtype == DType::kBFloat16) {
     Round16<L, BFloat16>(x, tile.size, Noise(key, stream, tile.offset));
-  } else if (dtype == DType::kFloat16) {
+  } else if (kCompiled.float16 && dtype == DType::kFloat16) {
     Round16<L, Float16>(x, tile.size, Noise(key, stream, tile.offset));
   }
 }
@@ -107,7 +110,7 @@ TF_OPTIM_INLINE void RoundAsStored(float* x, const Tile& tile, uint32_t key, uin
 // Load and Store for a bfloat16 or int8 slot, as the bits of bfloat16.
 template <class L>
 TF_OPTIM_INLINE uint16_t* LoadNarrow(const Buffer& from, const Tile& tile, uint16_t* bits) {
-  if (from.dtype == DType::kBFloat16) {
+  if (!kCompiled.int8_slots || from.dtype == DType::kBFloat16) {
     uint16_t* stored = static_cast<uint16_t*>(from.data) + tile.offset;
     if (L::kInPlace) return stored;
     L::Read(stored, tile.size, bits, [](uint16_t value) { return value; });
@@ -122,7 +125,7 @@ TF_OPTIM_INLINE uint16_t* LoadNarrow(const Buffer& from, const Tile& tile, uint1
 template <class L>
 TF_OPTIM_INLINE void StoreNarrow(const uint16_t* bits, const Tile& tile, Noise noise,
                                  const Buffer& to) {
-  if (to.dtype == DType::kBFloat16) {
+  if (!kCompiled.int8_slots || to.dtype == DType::kBFloat16) {
     uint16_t* stored = static_cast<uint16_t*>(to.data) + tile.offset;
     if (L::kInPlace && bits == stored) return;
     L::Write(stored, tile.size, [=](int i, int) { return bits[i]; });
@@ -136,7 +139,9 @@ TF_OPTIM_INLINE void StoreNarrow(const uint16_t* bits, const Tile& tile, Noise n
 // Load and Store for a slot of any format, as float32.
 template <class L>
 TF_OPTIM_INLINE float* LoadSlot(const Buffer& from, const Tile& tile, float* x) {
-  if (from.dtype == DType::kFloat32) return Load<L>(from, tile, x);
+  if (!kCompiled.narrow_slots || from.dtype == DType::kFloat32) {
+    return Load<L>(Float32Buffer(from.data), tile, x);
+  }
   alignas(64) uint16_t storage[L::kSize];
   const uint16_t* bits = LoadNarrow<L>(from, tile, storage);
   L::Each(0, tile.size, [=](int i, int) { x[i] = BFloat16::Decode(bits[i]); });
@@ -146,7 +151,9 @@ TF_OPTIM_INLINE float* LoadSlot(const Buffer& from, const Tile& tile, float* x) 
 template <class L>
 TF_OPTIM_INLINE void StoreSlot(const float* x, const Tile& tile, uint32_t key, uint32_t stream,
                                const Buffer& to) {
-  if (to.dtype == DType::kFloat32) return Store<L>(x, tile, key, stream, to);
+  if (!kCompiled.narrow_slots || to.dtype == DType::kFloat32) {
+    return Store<L>(x, tile, key, stream, Float32Buffer(to.data));
+  }
   const Noise noise(key, stream, tile.offset);
   alignas(64) uint16_t bits[L::kSize];
   L::Each(0, tile.size,
@@ -154,14 +161,71 @@ TF_OPTIM_INLINE void StoreSlot(const float* x, const Tile& tile, uint32_t key, u
   StoreNarrow<L>(bits, tile, noise, to);
 }
 
+TF_OPTIM_INLINE int ElementBytes(const Buffer& buffer) {
+  return buffer.dtype == DType::kFloat32 ? 4 : buffer.dtype == DType::kUInt8 ? 1 : 2;
+}
+
 template <class L>
 TF_OPTIM_INLINE void PrefetchAhead(const Buffer& from, const Tile& tile) {
   if (tile.ahead == 0) return;
-  const int bytes = from.dtype == DType::kFloat32 ? 4 : from.dtype == DType::kUInt8 ? 1 : 2;
+  const int bytes = ElementBytes(from);
   L::Prefetch(from.data, (tile.offset + tile.ahead) * bytes, tile.size * bytes);
 }
 
-TF_OPTIM_INLINE Buffer Float32Buffer(float* data) { return {data, nullptr, DType::kFloat32, true}; }
+template <class L>
+TF_OPTIM_INLINE bool IsAligned(const Buffer& buffer, const Tile& tile) {
+  const int bytes = ElementBytes(buffer);
+  return L::IsAligned(reinterpret_cast<uintptr_t>(buffer.data) + tile.offset * bytes, bytes,
+                      tile.size);
+}
+
+// One array's tile, read in two steps. A GPU issues the loads of all the arrays that it needs, and
+// only then takes and decodes any of them, so that it waits for memory once. A CPU does it all in
+// the second step, as Load and LoadSlot do.
+template <class L>
+class Request {
+ public:
+  template <class Lanes>
+  TF_OPTIM_INLINE void Issue(const Buffer& from, const Tile& tile) {
+    if constexpr (!L::kInPlace) {
+      if (from.dtype == DType::kFloat32) {
+        Lanes::Fetch(static_cast<const float*>(from.data) + tile.offset, tile.size, words_);
+      } else if (!kCompiled.int8_slots || from.dtype != DType::kUInt8) {
+        Lanes::Fetch(static_cast<const uint16_t*>(from.data) + tile.offset, tile.size, words_);
+      } else {
+        Lanes::Fetch(static_cast<const uint8_t*>(from.data) + tile.offset, tile.size, words_);
+        range_ = from.ranges[tile.group];
+      }
+    }
+  }
+
+  TF_OPTIM_INLINE float* Take(const Buffer& from, const Tile& tile, float* x) {
+    PrefetchAhead<L>(from, tile);
+    if constexpr (L::kInPlace) {
+      return Load<L>(from, tile, x);
+    } else {
+      return Load<typename L::Fetched>(Held(from), Alone(tile), x);
+    }
+  }
+
+  TF_OPTIM_INLINE float* TakeSlot(const Buffer& from, const Tile& tile, float* x) {
+    if constexpr (L::kInPlace) {
+      return LoadSlot<L>(from, tile, x);
+    } else {
+      return LoadSlot<typename L::Fetched>(Held(from), Alone(tile), x);
+    }
+  }
+
+ private:
+  // What was fetched, as an array of one tile.
+  TF_OPTIM_INLINE Buffer Held(const Buffer& b) { return {words_, &range_, b.dtype, b.is_signed}; }
+  static TF_OPTIM_INLINE Tile Alone(const Tile& tile) {
+    return {0, tile.size, 0, 0, 0, true, true};
+  }
+
+  uint32_t words_[L::kInPlace ? 1 : L::kSize];
+  int16_t range_;
+};
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

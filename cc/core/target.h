@@ -20,7 +20,11 @@
 //   Sync()                     orders the lanes' earlier memory accesses before their later ones
 //   Leader()                   true in exactly one lane
 //   Prefetch(base, at, bytes)  a hint; the address need not be valid
-//   IsWhole, ReadWhole         unless kInPlace: a test for a full, aligned tile, and a Read of one
+//   IsAligned(at, bytes, n)    whether n elements of that size at that address allow wide accesses
+//   Together(aligned, f)       f(lanes), with lanes whose Fetches are all in flight at once
+//   Fetch(src, n, words)       unless kInPlace: starts a Read, which Fetched::Read finishes
+//   kRowsAtOnce                how many repeats of a sparse row to request before adding any
+//   FetchSpan, Unpack          if that is above 1: a Fetch of aligned positions [lo, hi), and x[i]
 //
 // All lanes take the same branches, except inside the functions that they pass to the above.
 #ifndef TF_OPTIM_CORE_TARGET_H_
@@ -39,13 +43,17 @@
 
 // TF_OPTIM_STAGE marks a loop over a tile. A CPU calls it, which keeps the code small. A GPU
 // inlines it, because a tile lives in registers only as long as its address is never taken.
+// The same goes for a lambda that holds stages.
+#define TF_OPTIM_INLINE_LAMBDA __attribute__((always_inline))
 #ifdef __CUDACC__
 #define TF_OPTIM_INLINE __device__ __forceinline__
 #define TF_OPTIM_STAGE __device__ __forceinline__
+#define TF_OPTIM_STAGE_LAMBDA TF_OPTIM_INLINE_LAMBDA
 #define TF_OPTIM_UNROLL _Pragma("unroll")
 #else
 #define TF_OPTIM_INLINE inline __attribute__((always_inline))
 #define TF_OPTIM_STAGE inline
+#define TF_OPTIM_STAGE_LAMBDA
 #define TF_OPTIM_UNROLL _Pragma("GCC unroll 4")
 #endif
 

@@ -25,9 +25,10 @@ template <class Visit>
 TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, bool closed_too,
                                    Tile& tile, Visit&& visit) {
   const Geometry& m = t.geometry;
-  int64_t row = begin < m.cols ? 0 : begin / m.cols;
+  const bool uncut = m.run == kEndlessRun;
+  int64_t row = uncut || begin < m.cols ? 0 : begin / m.cols;
   int64_t col = begin - row * m.cols;
-  int64_t run = col < m.run ? 0 : col / m.run;
+  int64_t run = uncut || col < m.run ? 0 : col / m.run;
   for (int64_t at = begin; at < end;) {
     tile.group = (row * m.runs + run) * m.groups_per_run + (col - run * m.run) / kTile;
     tile.open = true;
@@ -39,7 +40,7 @@ TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, 
     }
     ++run;
     const int64_t run_end = Min(run * m.run, m.cols);
-    const int64_t stop = Min(at + run_end - col, end);
+    const int64_t stop = uncut ? end : Min(at + run_end - col, end);
     for (; at < stop && (tile.open || closed_too); at += kTile, ++tile.group) {
       tile.offset = at;
       tile.size = static_cast<int>(Min<int64_t>(stop - at, kTile));
@@ -113,6 +114,18 @@ template <class L, class Visit>
 TF_OPTIM_INLINE void ForEachTile(const Tensor& t, const Settings& s, Pass pass, int64_t first,
                                  int64_t last, Visit&& visit) {
   const Traversal by = pass == Pass::kMeasure ? t.measure_by : t.update_by;
+  // With no loops around it, a tile leaves a GPU's registers to its arrays.
+  if constexpr (!L::kInPlace && kCompiled.tile_units) {
+    if (by == Traversal::kRanges && t.geometry.run == kEndlessRun && t.unit_size == kTile) {
+      for (int64_t unit = first; unit < last; ++unit) {
+        const int64_t offset = unit * kTile;
+        const int size = static_cast<int>(Min<int64_t>(t.size - offset, kTile));
+        visit(Tile{offset, size, unit, CursorAt(t, offset), 0, true, true});
+      }
+      return;
+    }
+  }
+  if constexpr (!kCompiled.other_units) return;
   const int64_t* ids = t.listed.ids;
   int64_t cursor = by == Traversal::kIds ? first : CursorAt(t, first * t.unit_size);
   const auto advance_to = [&](int64_t offset) {
@@ -151,7 +164,7 @@ TF_OPTIM_INLINE void ForEachTile(const Tensor& t, const Settings& s, Pass pass, 
       const int64_t later = ids[Min(unit + kIdsAhead, t.listed.count - 1)];
       tile.ahead = later > id && later < t.rows ? (later - id) * t.row_size : 0;
     }
-    ForEachTileIn(t, begin, end, closed_too, tile, [&] {
+    ForEachTileIn(t, begin, end, closed_too, tile, [&]() TF_OPTIM_STAGE_LAMBDA {
       advance_to(tile.offset);
       tile.cursor = cursor;
       visit(tile);

@@ -1,7 +1,8 @@
 // The records that host code hands to a kernel.
 //
 // They are plain data with no member functions, because they cross between translation units
-// compiled for different instruction sets, and travel to the GPU as kernel arguments.
+// compiled for different instruction sets, and travel to the GPU as kernel arguments. A field of
+// Tensor reaches a GPU only through cc/cuda/kernels/entry.h.
 #ifndef TF_OPTIM_CORE_TYPES_H_
 #define TF_OPTIM_CORE_TYPES_H_
 
@@ -84,6 +85,9 @@ struct Geometry {
   int64_t groups_per_run;
   int64_t block_rows;  // rows that share a gate
 };
+
+// As `cols` and `run`, it says "no cuts" in a way that a compiler can see, whatever the size.
+constexpr int64_t kEndlessRun = int64_t{1} << 62;
 
 // Which rows of a sparse gradient go where. A "row" is a slice along the first axis.
 struct RowIds {

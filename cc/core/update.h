@@ -15,8 +15,8 @@ struct WideSlots {
   float* values[kMaxSlots];
 
   TF_OPTIM_INLINE void Load(const Tensor& t, const Settings&, const Tile& tile, int k,
-                            float* storage) {
-    values[k] = k < t.slot_count ? LoadSlot<L>(t.slots[k], tile, storage) : storage;
+                            Request<L>& request, float* storage) {
+    values[k] = k < t.slot_count ? request.TakeSlot(t.slots[k], tile, storage) : storage;
   }
   TF_OPTIM_INLINE float Get(int k, int i) const { return values[k][i]; }
   TF_OPTIM_INLINE void Set(int k, int i, int, float x) const { values[k][i] = x; }
@@ -34,7 +34,7 @@ struct NarrowSlots {
   Noise noise;
 
   TF_OPTIM_INLINE void Load(const Tensor& t, const Settings& s, const Tile& tile, int k,
-                            uint16_t* storage) {
+                            Request<L>&, uint16_t* storage) {
     if (k >= t.slot_count) return;
     bits[k] = LoadNarrow<L>(t.slots[k], tile, storage);
     if (k == 0) noise = Noise(s.key, kSlotStream, tile.offset);
@@ -56,7 +56,7 @@ TF_OPTIM_STAGE void ApplyRule(const Settings& s, int size, const float* g, float
   rule.Prepare(s);
   const float decay = s.decay;
   const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
-  const auto step = [=](int i, int pos) __attribute__((always_inline)) {
+  const auto step = [=](int i, int pos) TF_OPTIM_INLINE_LAMBDA {
     float slot[kMaxSlots] = {};
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.Get(k, i);
@@ -84,10 +84,9 @@ TF_OPTIM_INLINE void ClearAccumulator(const Tensor& t, const Tile& tile) {
 // Moves the average towards the weights `p`, and overwrites the stored weights if that is due.
 template <class L>
 TF_OPTIM_INLINE void AdvanceAverage(const Tensor& t, const Settings& s, const Tile& tile,
-                                    const float* p) {
+                                    const float* p, Request<L>& request) {
   alignas(64) float storage[L::kSize];
-  PrefetchAhead<L>(t.average, tile);
-  float* average = Load<L>(t.average, tile, storage);
+  float* average = request.Take(t.average, tile, storage);
   const float rate = s.average_rate;
   if (rate == 1) {
     L::Each(0, tile.size, [=](int i, int) { average[i] = p[i]; });
@@ -107,8 +106,13 @@ TF_OPTIM_INLINE void UpdateIdleTile(const Tensor& t, const Settings& s, const Ti
   if (tile.live) ClearAccumulator<L>(t, tile);  // the gate may have closed since a micro-step
   if (t.has_average && (tile.open || s.first_update)) {
     alignas(64) float storage[L::kSize];
-    PrefetchAhead<L>(t.weight, tile);
-    AdvanceAverage<L>(t, s, tile, Load<L>(t.weight, tile, storage));
+    Request<L> weight, average;
+    const bool aligned = IsAligned<L>(t.weight, tile) & IsAligned<L>(t.average, tile);
+    L::Together(aligned, [&](auto lanes) TF_OPTIM_INLINE_LAMBDA {
+      weight.template Issue<decltype(lanes)>(t.weight, tile);
+      average.template Issue<decltype(lanes)>(t.average, tile);
+    });
+    AdvanceAverage<L>(t, s, tile, weight.Take(t.weight, tile, storage), average);
   }
 }
 
@@ -120,34 +124,34 @@ TF_OPTIM_INLINE void AccumulateTile(const Tensor& t, const Settings& s, const Ti
   L::Write(t.accumulator + tile.offset, tile.size, [=](int i, int) { return g[i]; });
 }
 
-// A GPU waits for a load at the end of the branch that holds it, so the branches on formats in Load
-// put one array in flight at a time. This reads a whole tile of plain float32 arrays without them.
-// It returns false, having read nothing, for any other tile.
-template <class L, class Slots>
-TF_OPTIM_INLINE bool LoadTogether(const Tensor& t, const Tile& tile, float* g, float* p,
-                                  typename Slots::Stored (*storage)[L::kSize], Slots& slots) {
-  if constexpr (L::kInPlace) {
-    return false;
-  } else {
-    const auto at = [&](const Buffer& b) { return static_cast<float*>(b.data) + tile.offset; };
-    const auto fits = [&](const Buffer& b) {
-      return b.dtype == DType::kFloat32 && L::IsWhole(at(b), tile.size);
-    };
-    bool plain = !t.sparse && fits(t.gradient) && fits(t.weight);
-    TF_OPTIM_UNROLL
-    for (int k = 0; k < kMaxSlots; ++k) plain = plain && (k >= t.slot_count || fits(t.slots[k]));
-    if (!plain) return false;
-    L::ReadWhole(at(t.gradient), g);
-    L::ReadWhole(at(t.weight), p);
-    // An absent slot reads the weights again, from the cache, because a test would be a branch.
+// The dense arrays that an update reads.
+template <class L>
+struct UpdateRequests {
+  Request<L> gradient, weight, slots[kMaxSlots], accumulator, average;
+
+  TF_OPTIM_INLINE void Issue(const Tensor& t, const Tile& tile) {
+    bool aligned = true;
+    ForEach(t, [&](Request<L>&, const Buffer& from)
+                   TF_OPTIM_INLINE_LAMBDA { aligned &= IsAligned<L>(from, tile); });
+    L::Together(aligned, [&](auto lanes) TF_OPTIM_INLINE_LAMBDA {
+      ForEach(t, [&](Request<L>& request, const Buffer& from) TF_OPTIM_INLINE_LAMBDA {
+        request.template Issue<decltype(lanes)>(from, tile);
+      });
+    });
+  }
+
+  template <class Visit>
+  TF_OPTIM_INLINE void ForEach(const Tensor& t, Visit&& visit) {
+    if (!t.sparse) visit(gradient, t.gradient);
+    visit(weight, t.weight);
     TF_OPTIM_UNROLL
     for (int k = 0; k < kMaxSlots; ++k) {
-      L::ReadWhole(at(k < t.slot_count ? t.slots[k] : t.weight), storage[k]);
-      slots.values[k] = storage[k];
+      if (k < t.slot_count) visit(slots[k], t.slots[k]);
     }
-    return true;
+    if (t.accumulator != nullptr) visit(accumulator, Float32Buffer(t.accumulator));
+    if (t.has_average) visit(average, t.average);
   }
-}
+};
 
 template <class L, class Slots>
 TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Tile& tile,
@@ -156,22 +160,21 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   alignas(64) typename Slots::Stored slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;
 
+  if (kCompiled.sparse && t.sparse) GatherRows<L>(t, tile, gradient_storage);
+  UpdateRequests<L> requests;
+  requests.Issue(t, tile);
   const float* g = gradient_storage;
-  float* stored_p = weight_storage;
+  if (!t.sparse) g = requests.gradient.Take(t.gradient, tile, gradient_storage);
+  float* stored_p = requests.weight.Take(t.weight, tile, weight_storage);
   Slots slots = {};
-  if (!LoadTogether<L>(t, tile, gradient_storage, weight_storage, slot_storage, slots)) {
-    g = LoadRawGradient<L>(t, tile, gradient_storage);
-    PrefetchAhead<L>(t.weight, tile);
-    stored_p = Load<L>(t.weight, tile, weight_storage);
-    TF_OPTIM_UNROLL
-    for (int k = 0; k < kMaxSlots; ++k) {
-      if (k < t.slot_count) PrefetchAhead<L>(t.slots[k], tile);
-      slots.Load(t, s, tile, k, slot_storage[k]);
-    }
+  TF_OPTIM_UNROLL
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (k < t.slot_count) PrefetchAhead<L>(t.slots[k], tile);
+    slots.Load(t, s, tile, k, requests.slots[k], slot_storage[k]);
   }
 
   g = Condition<L>(s, g, size, gradient_storage);
-  g = AddAccumulated<L>(t, tile, g, s.micro_step_weight, gradient_storage);
+  g = AddAccumulated<L>(t, tile, requests.accumulator, g, s.micro_step_weight, gradient_storage);
   ClearAccumulator<L>(t, tile);
   // Where the rule's loop can be the first to read the gradient, it is. It then waits for all its
   // arrays at once, and the norm finds the gradient in the cache.
@@ -180,7 +183,7 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
     sums.value[kSquares] += Dot<L>(g, g, size);
     g = Clip<L>(s, g, size, gradient_storage);
   }
-  if (t.factored) {
+  if (kCompiled.factored && t.factored) {
     ApplyFactors<L>(t, s, tile, g, gradient_storage);
     g = gradient_storage;
   }
@@ -191,7 +194,7 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
     p = weight_storage;
     L::Each(0, size, [=](int i, int) { p[i] = stored_p[i]; });
   }
-  Rules::Visit(t.rule, [&](auto tag) {
+  Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
     ApplyRule<L, typename decltype(tag)::Type>(s, size, g, reshaped ? 1.0f : s.clip_scale, p,
                                                slots);
   });
@@ -204,8 +207,12 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   if (s.moving) Store<L>(p, tile, s.key, kWeightStream, t.weight);
   if (!t.has_average) return;
   // The average follows the weights as they are stored.
-  if (!s.moving || t.weight.dtype != DType::kFloat32) p = Load<L>(t.weight, tile, weight_storage);
-  AdvanceAverage<L>(t, s, tile, p);
+  if (!L::kInPlace && s.moving) {
+    RoundAsStored<L>(p, tile, s.key, kWeightStream, t.weight.dtype);
+  } else if (!s.moving || t.weight.dtype != DType::kFloat32) {
+    p = Load<L>(t.weight, tile, weight_storage);
+  }
+  AdvanceAverage<L>(t, s, tile, p, requests.average);
 }
 
 template <class L>

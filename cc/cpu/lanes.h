@@ -20,6 +20,7 @@ inline namespace TF_OPTIM_TARGET {
 struct CpuLanes {
   static constexpr int kSize = kTile;
   static constexpr bool kInPlace = true;
+  static constexpr int kRowsAtOnce = 1;
 
   template <class F>
   static TF_OPTIM_INLINE void Each(int lo, int hi, F&& f) {
@@ -30,6 +31,13 @@ struct CpuLanes {
   template <class T, class U, class Decode>
   static TF_OPTIM_INLINE void Read(const T* source, int size, U* x, Decode decode) {
     Each(0, size, [=](int i, int) { x[i] = decode(source[i]); });
+  }
+
+  static TF_OPTIM_INLINE bool IsAligned(uintptr_t, int, int) { return true; }
+
+  template <class F>
+  static TF_OPTIM_INLINE void Together(bool, F&& f) {
+    f(CpuLanes{});
   }
 
   template <class T, class Encode>

@@ -1,4 +1,4 @@
-// Rounds an array to a simulated format on a CUDA device. This header needs no CUDA headers.
+// Rounds an array to a simulated format on a CUDA device.
 #ifndef TF_OPTIM_CUDA_QUANTIZE_H_
 #define TF_OPTIM_CUDA_QUANTIZE_H_
 
@@ -6,8 +6,7 @@
 
 namespace tf_optim::cuda {
 
-// Enqueues the work on `stream`, a cudaStream_t of the current device. All pointers are device
-// memory. Throws std::runtime_error if CUDA refuses the work.
+// Enqueues the work on `stream`, as the functions of run.h do.
 void Quantize(const QuantizeCall& call, void* stream);
 
 }  // namespace tf_optim::cuda

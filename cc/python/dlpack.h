@@ -5,46 +5,29 @@
 #include <pybind11/pybind11.h>
 
 #include "cc/host/array.h"
+#include "third_party/dlpack/dlpack.h"
 
 namespace tf_optim::dlpack {
 
 namespace py = ::pybind11;
 
-// The layout of DLPack's DLTensor, which starts the object in a capsule named "dltensor". Producers
-// refuse to put a read-only array into such a capsule.
-struct Exported {
-  void* data;
-  int32_t device_type;
-  int32_t device_id;
-  int32_t rank;
-  uint8_t type_code;
-  uint8_t bits;
-  uint16_t lanes;
-  const int64_t* shape;
-  const int64_t* strides;  // in elements; null means row-major
-  uint64_t byte_offset;
-};
-
-constexpr int kHostDevice = 1;
-
 // uint16 stands for the bits of bfloat16, as it does in host_arrays.h.
-inline DType DTypeOf(const Exported& array) {
-  enum Code { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4 };
-  const auto is = [&](Code code, int bits) {
-    return array.type_code == code && array.bits == bits && array.lanes == 1;
+inline DType DTypeOf(DLDataType type) {
+  const auto is = [&](DLDataTypeCode code, int bits) {
+    return type.code == code && type.bits == bits && type.lanes == 1;
   };
-  if (is(kFloat, 16)) return DType::kFloat16;
-  if (is(kFloat, 32)) return DType::kFloat32;
-  if (is(kFloat, 64)) return DType::kFloat64;
-  if (is(kBFloat, 16) || is(kUInt, 16)) return DType::kBFloat16;
-  if (is(kUInt, 8)) return DType::kUInt8;
-  if (is(kInt, 16)) return DType::kInt16;
-  return is(kInt, 64) ? DType::kInt64 : DType::kOther;
+  if (is(kDLFloat, 16)) return DType::kFloat16;
+  if (is(kDLFloat, 32)) return DType::kFloat32;
+  if (is(kDLFloat, 64)) return DType::kFloat64;
+  if (is(kDLBfloat, 16) || is(kDLUInt, 16)) return DType::kBFloat16;
+  if (is(kDLUInt, 8)) return DType::kUInt8;
+  if (is(kDLInt, 16)) return DType::kInt16;
+  return is(kDLInt, 64) ? DType::kInt64 : DType::kOther;
 }
 
-inline bool IsRowMajor(const Exported& array) {
+inline bool IsRowMajor(const DLTensor& array) {
   int64_t stride = 1;
-  for (int k = array.rank - 1; k >= 0 && array.strides != nullptr; --k) {
+  for (int k = array.ndim - 1; k >= 0 && array.strides != nullptr; --k) {
     if (array.shape[k] != 1 && array.strides[k] != stride) return false;
     stride *= array.shape[k];
   }
@@ -59,19 +42,27 @@ inline py::object Export(py::handle object, uintptr_t stream) {
            std::string(py::str(py::type::of(object))));
   }
   const py::tuple device = object.attr("__dlpack_device__")();
-  if (device[0].cast<int>() == kHostDevice) return object.attr("__dlpack__")();
-  // DLPack calls CUDA's default stream 1.
-  return object.attr("__dlpack__")(py::arg("stream") = stream == 0 ? 1 : stream);
+  if (device[0].cast<int>() == kDLCPU) return object.attr("__dlpack__")();
+  try {
+    // DLPack calls CUDA's default stream 1.
+    return object.attr("__dlpack__")(py::arg("stream") = stream == 0 ? 1 : stream);
+  } catch (const py::error_already_set& error) {
+    // TensorFlow takes no stream. It waits for its own instead, which serves any.
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return object.attr("__dlpack__")();
+  }
 }
 
+// Producers refuse to put a read-only array into a capsule of this name.
 inline Array ArrayIn(const py::object& capsule) {
-  const auto* exported = static_cast<Exported*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
-  if (exported == nullptr) throw py::error_already_set();
+  const void* managed = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (managed == nullptr) throw py::error_already_set();
+  const DLTensor* exported = &static_cast<const DLManagedTensor*>(managed)->dl_tensor;
   const uintptr_t address = reinterpret_cast<uintptr_t>(exported->data) + exported->byte_offset;
-  Array array = {reinterpret_cast<void*>(address), DTypeOf(*exported),
-                 Shape(exported->shape, exported->shape + exported->rank)};
+  Array array = {reinterpret_cast<void*>(address), DTypeOf(exported->dtype),
+                 Shape(exported->shape, exported->shape + exported->ndim)};
   if (array.dtype == DType::kOther || ElementCount(array.shape) == 0) return array;
-  if (!IsRowMajor(*exported) || address % (exported->bits / 8) != 0) {
+  if (!IsRowMajor(*exported) || address % (exported->dtype.bits / 8) != 0) {
     Refuse("arrays must be C-contiguous and aligned");
   }
   return array;

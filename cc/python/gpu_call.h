@@ -7,6 +7,7 @@
 #include "cc/cuda/device.h"
 #include "cc/cuda/run.h"
 #include "cc/python/dlpack.h"
+#include "cc/python/host_arrays.h"
 
 namespace tf_optim {
 
@@ -14,8 +15,6 @@ namespace tf_optim {
 // and gradients are read on the device, and may be changed in place between runs.
 class GpuCall {
  public:
-  using Objects = std::vector<pybind11::object>;
-
   GpuCall(Phase phase, const std::string& plan, const Objects& state, const Objects& inputs,
           const Objects& settings, const pybind11::object& sums, uintptr_t stream)
       : stream_(stream) {
@@ -27,12 +26,16 @@ class GpuCall {
              " of shape ", Describe(result.shape));
     }
     sums_ = static_cast<Sums*>(result.data);
-    const cuda::ScopedDevice current(device_.value_or(0));
-    scratch_ = cuda::Allocate(job_.scratch_bytes);
+    const pybind11::gil_scoped_release release;
+    context_ = cuda::PrimaryContext(device_.value_or(0));
+    cuda::CheckStream(reinterpret_cast<void*>(stream_), context_);
+    const cuda::ScopedContext current(context_);
+    cuda::Prepare(job_, reinterpret_cast<void*>(stream_));
+    scratch_ = cuda::Allocate(context_, job_.scratch_bytes);
   }
 
   void Enqueue() const {
-    const cuda::ScopedDevice current(device_.value_or(0));
+    const cuda::ScopedContext current(context_);
     cuda::Run(job_, scratch_.get(), sums_, reinterpret_cast<void*>(stream_));
   }
 
@@ -56,6 +59,7 @@ class GpuCall {
   uintptr_t stream_;
   Objects capsules_;
   std::optional<int> device_;
+  CUctx_st* context_ = nullptr;
   Job job_;
   Sums* sums_ = nullptr;
   std::shared_ptr<void> scratch_;  // last, so that it waits for the GPU before the arrays go
@@ -63,8 +67,6 @@ class GpuCall {
 
 template <Phase kPhase>
 void DefineBinder(pybind11::module_& module, const char* name, const char* doc) {
-  namespace py = ::pybind11;
-  using Objects = GpuCall::Objects;
   module.def(
       name,
       [](const std::string& plan, const Objects& state, const Objects& inputs,
@@ -75,7 +77,12 @@ void DefineBinder(pybind11::module_& module, const char* name, const char* doc) 
 }
 
 inline void DefineGpuCalls(pybind11::module_ module) {
-  module.def("device_count", &cuda::DeviceCount, "0 if there is no driver.");
+  module.def("device_count", &cuda::DeviceCount, "0 if there is no usable driver.");
+  // On demand, because importing the module must not start the driver.
+  module.def("__getattr__", [](const std::string& name) {
+    if (name != "emulated") throw py::attribute_error("tf_optim_kernels.cuda has no " + name);
+    return cuda::DeviceCount() > 0 && cuda::GetDriver().emulated;
+  });
   pybind11::class_<GpuCall>(module, "Call")
       .def("enqueue", &GpuCall::Enqueue, "Adds the call to its stream, and does not wait.");
   DefineBinder<Phase::kMeasure>(module, "bind_measure", "A Call that only fills `sums`.");

@@ -10,6 +10,8 @@ namespace tf_optim {
 
 namespace py = ::pybind11;
 
+using Objects = std::vector<py::object>;
+
 // uint16 stands for the bits of bfloat16, which NumPy itself lacks.
 inline DType DTypeNamed(const std::string& name) {
   if (name == "uint16") return DType::kBFloat16;
@@ -32,6 +34,12 @@ inline Array HostArray(py::handle object, bool written) {
   if (written && !array.writeable()) Refuse("an array that would be written is read-only");
   return {const_cast<void*>(array.data()), DTypeNamed(py::str(array.dtype())),
           Shape(array.shape(), array.shape() + array.ndim())};
+}
+
+inline std::vector<Array> HostArrays(const Objects& objects, bool written) {
+  std::vector<Array> arrays;
+  for (const py::object& object : objects) arrays.push_back(HostArray(object, written));
+  return arrays;
 }
 
 }  // namespace tf_optim

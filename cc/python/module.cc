@@ -10,12 +10,11 @@
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/python/gpu_call.h"
+#include "cc/python/gpu_compile.h"
 #endif
 
 namespace tf_optim {
 namespace {
-
-using Objects = std::vector<py::object>;
 
 // Starts a thread for each piece of work, and joins them all on destruction.
 class OwnThreads {
@@ -35,12 +34,6 @@ class OwnThreads {
   int count_;
   std::vector<std::thread> threads_;
 };
-
-std::vector<Array> HostArrays(const Objects& objects, bool written) {
-  std::vector<Array> arrays;
-  for (const py::object& object : objects) arrays.push_back(HostArray(object, written));
-  return arrays;
-}
 
 template <Phase kPhase>
 py::array_t<double> RunOnCpu(const std::string& plan, const Objects& state, const Objects& inputs,
@@ -115,11 +108,7 @@ PYBIND11_MODULE(tf_optim_kernels, module) {
   py::module_ gpu = module.def_submodule("cuda", "The CUDA kernels, on arrays with DLPack.");
   DefineGpuCalls(gpu);
   DefineGpuQuantize(gpu);
-#ifdef TF_OPTIM_EMULATED
-  gpu.attr("emulated") = true;
-#else
-  gpu.attr("emulated") = false;
-#endif
+  DefineGpuCompile(gpu);
 #endif
 }
 

@@ -51,7 +51,10 @@ inline void QuantizeOnGpu(const QuantizeFormat& format, const py::object& x, con
   for (const Array& array : arrays) {
     if (!device || cuda::DeviceOf(array.data) != device) Refuse("all arrays must be on one GPU");
   }
-  const cuda::ScopedDevice current(*device);
+  const py::gil_scoped_release release;
+  CUctx_st* context = cuda::PrimaryContext(*device);
+  cuda::CheckStream(reinterpret_cast<void*>(stream), context);
+  const cuda::ScopedContext current(context);
   cuda::Quantize(call, reinterpret_cast<void*>(stream));
 }
 

@@ -33,7 +33,7 @@ def test_gpu_kernels_are_registered(op):
         assert any("DEVICE_GPU_XLA_JIT" in name for name in imported_symbols()) == BUILD["xla"]
 
 
-def test_the_library_brings_its_own_cuda_runtime():
+def test_the_library_loads_with_no_driver_and_no_nvrtc():
     names = imported_symbols()
     assert names
-    assert [name for name in names if name.lstrip("_").startswith("cu")] == []
+    assert [name for name in names if name.lstrip("_").startswith(("cu", "nvrtc"))] == []

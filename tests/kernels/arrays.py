@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib.util
 import os
 
 import numpy as np
@@ -12,6 +13,7 @@ SKIP, ACCUMULATE, UPDATE = range(3)
 SQUARES, OVERFLOWS, CLIPPED_SQUARES = range(3)
 SUM_COUNT = 6
 GUARD_BYTE = 0xA5
+NO_GPU = "there is no emulation, and no GPU that PyTorch can use"
 
 
 def encode(values, dtype):
@@ -82,7 +84,14 @@ class Gpu:
 
     @staticmethod
     def available():
-        return hasattr(tf_optim_kernels, "cuda") and tf_optim_kernels.cuda.device_count() > 0
+        found = hasattr(tf_optim_kernels, "cuda") and tf_optim_kernels.cuda.device_count() > 0
+        if os.environ.get("TF_OPTIM_TEST_EMULATED"):
+            assert found and tf_optim_kernels.cuda.emulated, "the stand-in driver did not load"
+        if not found or tf_optim_kernels.cuda.emulated:
+            return found
+        # PyTorch holds the arrays on a real GPU.
+        has_torch = importlib.util.find_spec("torch") is not None
+        return has_torch and importlib.import_module("torch").cuda.is_available()
 
     def run(self, phase, call):
         sums = np.full((call.id_count, SUM_COUNT), np.nan)

@@ -192,9 +192,12 @@ class Variable:
 
 
 class Case:
-    """`narrow` also draws 16-bit weights and averages, and bfloat16 and int8 slots."""
+    """`narrow` also draws 16-bit weights and averages, and bfloat16 and int8 slots.
 
-    def __init__(self, rule, seed, *, narrow, count=5, shapes=None):
+    `alike` gives all the variables the same options, so that they share their kernels.
+    """
+
+    def __init__(self, rule, seed, *, narrow, count=5, shapes=None, alike=False):
         self.rng = rng = np.random.default_rng([seed, list(RULES).index(rule)])
         self.rule, self.seed = RULES[rule], seed
         self.micro_steps = _pick(rng, [1, 1, 2])
@@ -213,7 +216,15 @@ class Case:
             shapes += [_pick(rng, LARGE)] if seed % 4 == 0 else []
         self.id_count = len(shapes) + 1  # one id takes no part
         self.variables = [
-            Variable(rng, index, shape, rule, self.micro_steps > 1, self.averages, narrow)
+            Variable(
+                np.random.default_rng(seed) if alike else rng,
+                index,
+                shape,
+                rule,
+                self.micro_steps > 1,
+                self.averages,
+                narrow,
+            )
             for index, shape in zip(rng.permutation(self.id_count), shapes, strict=False)
         ]
 
@@ -244,3 +255,22 @@ class Case:
         for step in range(1, updates + 1):
             yield from [(arrays.ACCUMULATE, step)] * (self.micro_steps - 1)
             yield arrays.UPDATE, step
+
+
+def plain_call(rule, slots=np.float32, floats=np.float32, extras=False, shapes=((5, 300),)):
+    """An update of dense variables. `extras` gives them an accumulator and an average."""
+    rng = np.random.default_rng(0)
+    lines = [f"v1 variables={len(shapes)} accumulate={1 + extras}"]
+    state, inputs = [], []
+    for index, shape in enumerate(shapes):
+        factored = rule in FACTORED
+        lines.append(f"{rule} id={index}" + " average" * extras + " axes=0x1" * factored)
+        state.append(arrays.encode(rng.normal(size=shape), floats))
+        for _ in RULES[rule].slots:
+            state.append(np.zeros(shape, slots))
+            state += [np.zeros(-(-math.prod(shape) // 256), np.int16)] * (slots == np.uint8)
+        state += [np.zeros(length, np.float32) for length in shape if factored]
+        state += [np.zeros(shape, np.float32), np.zeros(shape, floats)] * extras
+        inputs.append(arrays.encode(rng.normal(size=shape), floats))
+    settings = arrays.common_settings(rate=RATE) + RULES[rule].coefficients(1)
+    return arrays.Call("\n".join(lines), state, inputs, settings)

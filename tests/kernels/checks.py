@@ -112,12 +112,27 @@ def gpu_against_cpu(rule, seed, **options):
                 _assert_close(actual, expected, case.plan)
 
 
-def call_with_ids(words, ids, order, rows=40):
+def call_with_ids(words, ids, order, rows=40, width=70):
     """One step of gradient descent at rate 1 from zero, with a gradient of ones."""
-    state = [np.zeros((rows, 70), np.float32) for _ in range(1 + ("average" in words))]
-    inputs = [np.ones((len(ids), 70), np.float32), np.array(ids), np.array(order)]
+    state = [np.zeros((rows, width), np.float32) for _ in range(1 + ("average" in words))]
+    inputs = [np.ones((len(ids), width), np.float32), np.array(ids), np.array(order)]
     settings = [*arrays.common_settings(rate=1.0), 1.0]
     return arrays.Call(f"v1 variables=1\nsgd id=0 sparse {words}", state, inputs, settings)
+
+
+def gpu_adds_repeats(dtype, width, words=""):
+    """Long runs of one id, which a GPU reads several rows at a time, give the CPU's bits."""
+    rng = np.random.default_rng(width)
+    ids = rng.permutation(np.repeat([0, 2, 3, 5, 6], [37, 8, 7, 16, 9]))
+    order = np.argsort(ids, kind="stable")
+    inputs = [arrays.encode(rng.normal(size=(len(ids), width)), dtype), ids[order], order]
+    plan = f"v1 variables=1\nsgd id=0 sparse {words}"
+    settings = [*arrays.common_settings(rate=1.0), 1.0]
+    call = arrays.Call(plan, [np.zeros((7, width), np.float32)], inputs, settings)
+    own = call.copy()
+    for phase in ("measure", "apply"):
+        _assert_close(arrays.Gpu().run(phase, own), arrays.Cpu().run(phase, call), plan)
+    assert_same_bits(own.state, call.state, plan)
 
 
 def gpu_ignores_bad_ids(words):
@@ -130,6 +145,10 @@ def gpu_ignores_bad_ids(words):
     assert arrays.Gpu().run("measure", call)[0, arrays.SQUARES] == 5 * 70
     arrays.Gpu().run("apply", call)
     np.testing.assert_array_equal(call.state[0], expected)
+    # A bad entry among repeats that are read together.
+    call = call_with_ids(words, [5] * 16, [0, 1, -1, 3, 16, *range(5, 16)], width=64)
+    arrays.Gpu().run("apply", call)
+    assert (call.state[0][5] == -14).all() and np.count_nonzero(call.state[0]) == 64
     # Unsorted ids give no particular result, but the guards around the arrays must still hold.
     shuffled = np.random.default_rng(0).permutation(ids)
     arrays.Gpu().run("apply", call_with_ids(words, shuffled, order))

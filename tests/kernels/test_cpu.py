@@ -11,6 +11,11 @@ from tests.kernels.cases import RULES, Case
 SETS = tf_optim_kernels.instruction_sets()
 
 
+def test_every_rule_of_the_kernels_has_a_case():
+    counts = {name: len(rule.coefficients(1)) for name, rule in RULES.items()}
+    assert counts == {name: len(names) for name, names in tf_optim_kernels.rules().items()}
+
+
 @pytest.mark.parametrize("rule", RULES)
 def test_matches_the_oracle(rule):
     for seed in range(12):

@@ -8,7 +8,7 @@ from tests.kernels import arrays, checks
 from tests.kernels.arrays import Gpu
 from tests.kernels.cases import RULES, Case
 
-pytestmark = pytest.mark.skipif(not Gpu.available(), reason="there is no GPU and no emulation")
+pytestmark = pytest.mark.skipif(not Gpu.available(), reason=arrays.NO_GPU)
 
 
 @pytest.mark.parametrize("rule", RULES)
@@ -30,7 +30,18 @@ def test_a_repeated_call_gives_the_same_bits(rule):
 
 @pytest.mark.parametrize("rule", ["adam", "adafactor"])
 def test_more_variables_than_one_launch_holds(rule):
-    checks.gpu_against_cpu(rule, 1, count=170)
+    checks.gpu_against_cpu(rule, 1, shapes=[(7, 3)] * 260, alike=True)
+
+
+def test_variables_of_many_signatures_in_one_call():
+    checks.gpu_against_cpu("adam", 1, count=40)
+
+
+@pytest.mark.parametrize("words", ["", "lazy"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, arrays.BFLOAT16])
+def test_repeats_of_an_id_give_the_same_bits_as_on_the_cpu(dtype, words):
+    for width in (4, 70, 100, 512, 772):
+        checks.gpu_adds_repeats(dtype, width, words)
 
 
 def test_more_variables_than_one_launch_of_the_totals_holds():
@@ -78,6 +89,23 @@ class TestDlpack:
         del gradient
         call.enqueue()
         assert weights.tolist() == [5, 2]
+
+    def test_a_producer_that_takes_no_stream(self, make, bind):
+        class LikeTensorFlow:
+            def __init__(self, tensor):
+                self.tensor = tensor
+
+            def __dlpack_device__(self):
+                return 2, 0
+
+            def __dlpack__(self, stream=None):
+                if stream is not None:
+                    raise RuntimeError("no stream is supported")
+                return self.tensor.__dlpack__()
+
+        weights = make([8, 8], "float32")
+        bind(weights, LikeTensorFlow(make([1, 2], "float32"))).enqueue()
+        assert weights.tolist() == [7, 6]
 
     def test_bad_arrays_are_refused(self, make, bind):
         square = make([[1, 2], [3, 4]], "float32")

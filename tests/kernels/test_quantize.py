@@ -10,7 +10,7 @@ from tests.kernels import arrays
 from tests.kernels.arrays import Gpu
 from tests.quantization import reference
 
-no_gpu = pytest.mark.skipif(not Gpu.available(), reason="there is no GPU and no emulation")
+no_gpu = pytest.mark.skipif(not Gpu.available(), reason=arrays.NO_GPU)
 DEVICES = [*tf_optim_kernels.instruction_sets(), pytest.param("gpu", marks=no_gpu)]
 
 

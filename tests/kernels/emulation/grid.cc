@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cc/cpu/parallel.h"
-#include "cuda_runtime.h"
+#include "tests/kernels/emulation/device.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -23,7 +23,12 @@
 
 #define UNINSTRUMENTED __attribute__((noinline, no_sanitize("address", "undefined")))
 
+dim3 threadIdx, blockIdx;
+
 namespace emulation {
+
+uint8_t signature[256];
+
 namespace {
 
 constexpr unsigned kWarpSize = 32, kMaxThreads = 1024;
@@ -46,7 +51,8 @@ struct Thread : Fiber {
 Fiber scheduler;
 std::deque<Thread> threads;
 uint64_t exchanged[kMaxThreads];
-const std::function<void()>* current_kernel;
+Kernel current_kernel;
+const void* current_argument;
 
 UNINSTRUMENTED void Jump(Fiber& to) { __builtin_longjmp(to.resume_at, 1); }
 
@@ -66,7 +72,7 @@ void ThreadMain() {
   __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
   Thread& self = threads[threadIdx.x];
   while (true) {
-    (*current_kernel)();
+    current_kernel(current_argument);
     self.finished = true;
     Switch(self, scheduler);
   }
@@ -140,27 +146,21 @@ const uint64_t* Meet(Collective collective, unsigned mask, uint64_t value) {
   return exchanged + threadIdx.x / kWarpSize * kWarpSize;
 }
 
-cudaError_t RunGrid(dim3 grid, dim3 block, const std::function<void()>& kernel) {
-  if (grid.x == 0 || grid.x > 0x7fffffff || block.x == 0 || block.x > kMaxThreads ||
-      block.x % kWarpSize != 0) {
-    return cudaErrorInvalidConfiguration;
-  }
+bool RunGrid(dim3 grid, dim3 block, Kernel kernel, const void* argument) {
   static bool backwards = false;
   if (threads.size() < block.x) threads.resize(block.x);
-  gridDim = grid;
-  blockDim = block;
-  current_kernel = &kernel;
+  current_kernel = kernel;
+  current_argument = argument;
   bool converged = true;
-  // ParallelFor is here to flush denormals, as nvcc's -ftz=true does.
+  // ParallelFor is here to flush denormals, as NVRTC's --ftz=true does.
   tf_optim::cpu::ParallelFor({}, 1, 0, [&](int64_t, int64_t) {
     for (blockIdx.x = grid.x; converged && blockIdx.x-- > 0;) {
       backwards = !backwards;
       converged = RunBlock(block.x, backwards);
     }
   });
-  if (converged) return cudaSuccess;
-  threads.clear();
-  return cudaErrorLaunchFailure;
+  if (!converged) threads.clear();
+  return converged;
 }
 
 }  // namespace emulation

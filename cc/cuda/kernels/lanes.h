@@ -3,57 +3,99 @@
 // A lane holds two quads of four consecutive elements, half a tile apart. The warp's accesses to
 // one quad are then contiguous, and 16 bytes wide in float32. Every loop here is unrolled, because
 // an array stays in registers only if all its indices are constants.
-#ifndef TF_OPTIM_CUDA_LANES_H_
-#define TF_OPTIM_CUDA_LANES_H_
-
-#include <cuda_runtime.h>
+#ifndef TF_OPTIM_CUDA_KERNELS_LANES_H_
+#define TF_OPTIM_CUDA_KERNELS_LANES_H_
 
 #include "cc/core/target.h"
-#include "cc/core/types.h"
+#include "cc/cuda/kernels/table.h"
 
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-constexpr int kWarpSize = 32;
+// How a tile is read: by quads if it is aligned, always or never so, or from the words of a Fetch.
+enum class Access { kEither, kQuads, kElements, kFetched };
 
-class WarpLanes {
+template <Access kAccess>
+class WarpLanesWith {
  public:
   static constexpr int kSize = kTile / kWarpSize;
   static constexpr bool kInPlace = false;
+  static constexpr int kRowsAtOnce = 8;
+  using Fetched = WarpLanesWith<Access::kFetched>;
 
   template <class F>
   static TF_OPTIM_INLINE void Each(int lo, int hi, F&& f) {
     TF_OPTIM_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const int pos = Position(i);
-      if (pos >= lo && pos < hi) f(i, pos);
+      if ((lo == 0 || Offset(i) >= lo - First()) && Offset(i) < hi - First()) f(i, Position(i));
     }
   }
 
   // This sets all of `x`, so that no register has to keep an earlier tile's value.
   template <class T, class U, class Decode>
   static TF_OPTIM_INLINE void Read(const T* source, int size, U* x, Decode decode) {
-    Quad<T> quads[kQuads] = {};
-    if (HoldsWholeQuads(source, size)) {
-      EachQuad(size, [&](int q, int pos) { quads[q] = LoadQuad(source + pos); });
-    } else {
-      Each(0, size, [&](int i, int pos) { quads[i / kQuad].value[i % kQuad] = source[pos]; });
-    }
-    TF_OPTIM_UNROLL
-    for (int i = 0; i < kSize; ++i) x[i] = decode(quads[i / kQuad].value[i % kQuad]);
-  }
-
-  static TF_OPTIM_INLINE bool IsWhole(const float* data, int size) {
-    return size == kTile && HoldsWholeQuads(data, size);
-  }
-
-  static TF_OPTIM_INLINE void ReadWhole(const float* source, float* x) {
-    TF_OPTIM_UNROLL
-    for (int first = 0; first < kSize; first += kQuad) {
-      const Quad<float> quad = LoadQuad(source + Position(first));
+    uint32_t words[kSize];
+    if constexpr (kAccess == Access::kFetched) {
       TF_OPTIM_UNROLL
-      for (int k = 0; k < kQuad; ++k) x[first + k] = quad.value[k];
+      for (int k = 0; k < kWords<T> * kQuads; ++k)
+        words[k] = reinterpret_cast<const uint32_t*>(source)[k];
+    } else {
+      Fetch(source, size, words);
     }
+    TF_OPTIM_UNROLL
+    for (int i = 0; i < kSize; ++i) x[i] = decode(Unpack<T>(words, i));
+  }
+
+  // Leaves the lane's elements in `words`, packed as in memory. Unpacking would be to wait for
+  // them.
+  template <class T>
+  static TF_OPTIM_INLINE void Fetch(const T* source, int size, uint32_t* words) {
+    if (kAccess == Access::kEither ? HoldsWholeQuads(source, size) : kAccess == Access::kQuads) {
+      return FetchSpan(source, 0, 0, size, words);
+    }
+    T codes[kSize] = {};
+    Each(0, size, [&](int i, int) { codes[i] = (source + First())[Offset(i)]; });
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < kSize; ++k) words[k] = 0;
+    TF_OPTIM_UNROLL
+    for (int i = 0; i < kSize; ++i) words[i / kPerWord<T>] |= WordOf(codes[i]) << ShiftOf<T>(i);
+  }
+
+  // A lane whose quad lies outside the span reads the first one again, which needs no branch.
+  template <class T>
+  static TF_OPTIM_INLINE void FetchSpan(const T* source, int64_t origin, int lo, int hi,
+                                        uint32_t* words) {
+    TF_OPTIM_UNROLL
+    for (int q = 0; q < kQuads; ++q) {
+      const int pos = Position(q * kQuad);
+      const T* at = source + (origin + (pos >= lo && pos < hi ? pos : lo));
+      const PackedQuad<T> quad = *reinterpret_cast<const PackedQuad<T>*>(at);
+      TF_OPTIM_UNROLL
+      for (int k = 0; k < kWords<T>; ++k) words[q * kWords<T> + k] = quad.words[k];
+    }
+  }
+
+  template <class T>
+  static TF_OPTIM_INLINE T Unpack(const uint32_t* words, int i) {
+    if constexpr (sizeof(T) == sizeof(float)) {
+      return FromBits(words[i]);
+    } else {
+      return static_cast<T>(words[i / kPerWord<T>] >> ShiftOf<T>(i));
+    }
+  }
+
+  static TF_OPTIM_INLINE bool IsAligned(uintptr_t address, int element_bytes, int size) {
+    return ((address & (kQuad * element_bytes - 1)) | (size & (kQuad - 1))) == 0;
+  }
+
+  template <class F>
+  static TF_OPTIM_INLINE void Together(bool aligned, F&& f) {
+    if (aligned) {
+      f(WarpLanesWith<Access::kQuads>{});
+    } else {
+      f(WarpLanesWith<Access::kElements>{});
+    }
+    Sync();  // no load may be put off beyond this
   }
 
   template <class T, class Encode>
@@ -61,9 +103,10 @@ class WarpLanes {
     Quad<T> quads[kQuads] = {};
     Each(0, size, [&](int i, int pos) { quads[i / kQuad].value[i % kQuad] = encode(i, pos); });
     if (HoldsWholeQuads(target, size)) {
-      EachQuad(size, [&](int q, int pos) { StoreQuad(quads[q], target + pos); });
+      EachQuad(size, [&](int q) { StoreQuad(quads[q], target + First() + Offset(q * kQuad)); });
     } else {
-      Each(0, size, [&](int i, int pos) { target[pos] = quads[i / kQuad].value[i % kQuad]; });
+      Each(0, size,
+           [&](int i, int) { (target + First())[Offset(i)] = quads[i / kQuad].value[i % kQuad]; });
     }
   }
 
@@ -108,19 +151,34 @@ class WarpLanes {
 
   static TF_OPTIM_INLINE int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-  static TF_OPTIM_INLINE int Position(int i) {
-    return (i / kQuad * kWarpSize + Lane()) * kQuad + i % kQuad;
-  }
+  // A position is the lane's first one plus a constant. Where the two are kept apart, a lane's
+  // elements share one register for their address and one for their test.
+  static TF_OPTIM_INLINE int First() { return Lane() * kQuad; }
+  static TF_OPTIM_INLINE int Offset(int i) { return i / kQuad * kWarpSize * kQuad + i % kQuad; }
+  static TF_OPTIM_INLINE int Position(int i) { return First() + Offset(i); }
 
   template <class T>
   static TF_OPTIM_INLINE bool HoldsWholeQuads(const T* data, int size) {
-    return reinterpret_cast<uintptr_t>(data) % sizeof(Quad<T>) == 0 && size % kQuad == 0;
+    return IsAligned(reinterpret_cast<uintptr_t>(data), sizeof(T), size);
   }
 
   template <class T>
-  static TF_OPTIM_INLINE Quad<T> LoadQuad(const T* source) {
-    return *reinterpret_cast<const Quad<T>*>(source);
+  static constexpr int kPerWord = sizeof(uint32_t) / sizeof(T);
+  template <class T>
+  static constexpr int kWords = kQuad / kPerWord<T>;  // of a quad
+
+  template <class T>
+  struct alignas(sizeof(Quad<T>)) PackedQuad {
+    uint32_t words[kWords<T>];
+  };
+
+  template <class T>
+  static TF_OPTIM_INLINE int ShiftOf(int i) {
+    return i % kPerWord<T> * 8 * sizeof(T);
   }
+  static TF_OPTIM_INLINE uint32_t WordOf(float x) { return BitsOf(x); }
+  static TF_OPTIM_INLINE uint32_t WordOf(uint16_t x) { return x; }
+  static TF_OPTIM_INLINE uint32_t WordOf(uint8_t x) { return x; }
 
   // __stwb is a store with the default caching. Given an assignment, the compiler merges the wide
   // path with the ragged one, and stores element by element in both.
@@ -141,8 +199,7 @@ class WarpLanes {
   static TF_OPTIM_INLINE void EachQuad(int size, F&& f) {
     TF_OPTIM_UNROLL
     for (int q = 0; q < kQuads; ++q) {
-      const int pos = Position(q * kQuad);
-      if (pos < size) f(q, pos);
+      if (Offset(q * kQuad) < size - First()) f(q);
     }
   }
 
@@ -157,7 +214,9 @@ class WarpLanes {
   }
 };
 
+using WarpLanes = WarpLanesWith<Access::kEither>;
+
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim
 
-#endif  // TF_OPTIM_CUDA_LANES_H_
+#endif  // TF_OPTIM_CUDA_KERNELS_LANES_H_
