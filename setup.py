@@ -25,6 +25,7 @@ legacy = target.legacy_requirements(tensorflow)
 setup(
     install_requires=[
         target.requirement(tensorflow),
+        *target.keras_requirements(tensorflow),
         "absl-py",
         "matplotlib",
         "numpy",

@@ -52,6 +52,11 @@ def requirement(tensorflow: TensorFlow | None) -> str:
     return f"{name}>={OLDEST[0]}.{OLDEST[1]}"
 
 
+def keras_requirements(tensorflow: TensorFlow | None) -> list[str]:
+    """Before 3.7, Keras 3 has other variables and counters. TensorFlow 2.15 brings Keras 2."""
+    return [] if tensorflow and tensorflow.release == (2, 15) else ["keras>=3.7"]
+
+
 def legacy_requirements(tensorflow: TensorFlow | None) -> list[str]:
     """Keras 2 in the version that goes with `tensorflow`. Any other would replace it."""
     if tensorflow is None:

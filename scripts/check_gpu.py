@@ -1,7 +1,7 @@
 """Builds the CUDA kernels, checks them on a GPU, and times them beside PyTorch.
 
-It needs g++, NVRTC, pybind11, NumPy and PyTorch, and neither TensorFlow nor CMake. docs/gpu.md explains
-the output.
+It needs g++, NVRTC, pybind11, NumPy and PyTorch, and neither TensorFlow nor CMake.
+docs/gpu.md explains the output.
 """
 
 import argparse

@@ -19,9 +19,11 @@ SharedLibrary OpenDriver() {
 Driver LoadDriver() {
   const SharedLibrary library = OpenDriver();
   Driver driver = {};
-  // The version comes first, because an old driver lacks some of the functions.
+  // The version comes before the other functions, because an old driver lacks some of them.
+  library.Bind("cuInit", driver.cuInit);
   library.Bind("cuDriverGetVersion", driver.cuDriverGetVersion);
   library.Bind("cuGetErrorString", driver.cuGetErrorString);
+  driver.Check(driver.cuInit(0), "start");
   driver.Check(driver.cuDriverGetVersion(&driver.version), "tell the driver's version");
   if (driver.version < kOldestCuda) {
     throw std::runtime_error("the driver supports CUDA " + VersionText(driver.version) +
@@ -32,7 +34,6 @@ Driver LoadDriver() {
   TF_OPTIM_DRIVER_FUNCTIONS(TF_OPTIM_BIND)
 #undef TF_OPTIM_BIND
   driver.emulated = library.Has("tf_optim_emulated_driver");
-  driver.Check(driver.cuInit(0), "start");
   return driver;
 }
 

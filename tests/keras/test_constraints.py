@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
+from tests.harness import needs_xla, run_python
 
 ORDERS = {"L1Ball": 1, "L2Ball": 2, "LInfBall": np.inf}
 every_ball = pytest.mark.parametrize("ball", ORDERS)
@@ -47,6 +48,19 @@ def test_the_result_is_the_nearest_point_of_the_ball(ball, xla, dtype, ulp):
         assert np.linalg.norm(wide(result).ravel(), ORDERS[ball]) <= 0.7 * (1 + 1e-10)
         if size == 1e-4:
             assert result.numpy().tobytes() == weights.numpy().tobytes()
+
+
+@needs_xla
+def test_rounding_survives_the_xla_pass_that_a_gpu_runs():
+    """That pass deletes pairs of casts. This flag adds it on a CPU."""
+    code = """
+        import tensorflow as tf, tf_optim
+        clamp = tf.function(tf_optim.constraints.LInfBall(0.3).__call__, jit_compile=True)
+        for dtype in ("float32", "float16", "bfloat16"):
+            print(float(clamp(tf.ones(8, dtype))[0]))
+    """
+    printed = run_python(code, XLA_FLAGS="--xla_cpu_experimental_onednn_custom_call=true")
+    assert [0.298 < float(line) <= 0.3 for line in printed.split()] == [True] * 3
 
 
 @every_ball

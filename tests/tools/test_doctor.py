@@ -1,5 +1,8 @@
 """`tf-optim doctor`, and what all commands share."""
 
+import dataclasses
+import importlib.util
+import re
 import subprocess
 import sys
 
@@ -8,7 +11,7 @@ import tensorflow as tf
 import tf_optim_kernels
 
 from build_support.native import ROOT
-from tf_optim._backends.native import library, selfcheck
+from tf_optim._backends.native import library, precompile, selfcheck
 from tf_optim._tools.cli import doctor
 from tf_optim._tools.cli.main import main
 
@@ -49,6 +52,51 @@ def test_doctor_gives_the_cause_and_the_cure(monkeypatch, capsys):
     monkeypatch.setattr(library, "load", lambda: library.Library(problem="of a test"))
     assert main(["doctor"]) == 1
     assert f"portable, because of a test\n{library.CURE}" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(
+    not library.load().has_cuda or not importlib.util.find_spec("nvidia"), reason="needs NVRTC"
+)
+class TestGpuArch:
+    @pytest.fixture(autouse=True)
+    def cache(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("TF_OPTIM_CACHE", str(tmp_path / "cache"))
+        return tmp_path / "cache"
+
+    def test_compiles_the_usual_kernels_once(self, cache, capsys):
+        reports = []
+        for _ in range(2):
+            assert main(["doctor", "--gpu_arch", "sm_90"]) == 0
+            pattern = r"(\w+) +(\d+) registers, 0 bytes spill stores  (.*)"
+            reports.append(re.findall(pattern, capsys.readouterr().out))
+        assert [{row[0] for row in report} for report in reports] == [{"compiled"}, {"cached"}]
+        registers = {name: int(count) for _, count, name in reports[0]}
+        assert len(registers) == len(list(cache.iterdir())) > 20
+        assert registers["update adam slots=float32,float32"] < 76
+        assert registers["update adam slots=int8,int8"] < 110
+
+    def test_with_no_name_it_takes_those_of_the_build(self, monkeypatch, capsys):
+        built = dataclasses.replace(library.load(), architectures=("89-real", "75"))
+        monkeypatch.setattr(library, "load", lambda: built)
+        monkeypatch.setattr(precompile, "usual_programs", lambda cuda: cuda.common_programs()[:1])
+        assert main(["doctor", "--gpu_arch"]) == 0
+        assert re.findall(r"machine code for (\w+)", capsys.readouterr().out) == ["sm_89", "sm_75"]
+
+    @pytest.mark.parametrize(
+        ("name", "variables", "status", "message"),
+        [
+            ("hopper", {}, 2, "names such as sm_90. Received: 'hopper'"),
+            ("sm_60", {}, 1, "need sm_70"),
+            ("sm_990", {}, 1, "does not know sm_990"),
+            ("sm_90", {"TF_OPTIM_NVRTC": "/absent.so"}, 1, "pip install nvidia-cuda-nvrtc-cu12"),
+            ("sm_90", {"TF_OPTIM_CACHE": f"{__file__}/cache"}, 1, "cache cannot be written"),
+        ],
+    )
+    def test_failures_are_explained(self, monkeypatch, capsys, name, variables, status, message):
+        for variable, value in variables.items():
+            monkeypatch.setenv(variable, value)
+        assert main(["doctor", "--gpu_arch", name]) == status
+        assert message in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("words", [[], ["nurse"], ["doctor", "--fast"], ["train", "--steps=x"]])

@@ -17,7 +17,7 @@ import tensorflow as tf
 import tf_optim
 from build_support import native, target
 from tf_optim._backends import choice
-from tf_optim._backends.native import library, rebuild
+from tf_optim._backends.native import library, nvrtc, rebuild
 from tf_optim._base import front_ends
 
 TRAIN = """
@@ -63,7 +63,7 @@ def write_record(folder, **changes):
 
 
 def test_another_tensorflow_version_trains_with_one_message(tmp_path):
-    shutil.copytree(library.FOLDER.parent, tmp_path / "tf_optim")
+    shutil.copytree(library.FOLDER.parents[1], tmp_path / "tf_optim")
     write_record(tmp_path / "tf_optim" / "_backends" / "native", tensorflow="2.14.1")
     message = fallback_message(tmp_path)
     assert f"built for TensorFlow 2.14.1, but this is TensorFlow {tf.__version__}" in message
@@ -197,16 +197,17 @@ def test_build_targets_the_environments_tensorflow(tmp_path, monkeypatch, versio
     assert found == target.TensorFlow("tensorflow_cpu", version, str(site / "tensorflow"))
     assert target.requirement(found) == "tensorflow_cpu>=2.15"
     assert target.legacy_requirements(found) == legacy
+    assert target.keras_requirements(found) == ["keras>=3.7"] * bool(legacy)
 
 
 @pytest.fixture
-def failing_nvcc(tmp_path, monkeypatch):
+def failing_cuda(tmp_path, monkeypatch):
     """Puts in CMake's place a build that succeeds only without CUDA."""
     output = tmp_path / "output"
 
     def compile_(tensorflow, cuda):
         if cuda != "OFF":
-            raise native.BuildError("nvcc failed")
+            raise native.BuildError("a header is missing")
         (output / native.RECORD).parent.mkdir(parents=True)
         for name in native.PRODUCTS:
             (output / name).write_text('{"cuda": false}')
@@ -216,20 +217,42 @@ def failing_nvcc(tmp_path, monkeypatch):
     monkeypatch.setattr(target, "find", lambda: target.TensorFlow("tensorflow", "2.22.0", ""))
 
 
-def test_failing_cuda_leaves_the_cpu_kernels(tmp_path, failing_nvcc):
+def test_a_failing_gpu_path_leaves_the_cpu_kernels(tmp_path, failing_cuda):
     native.build_into(tmp_path)
     assert (tmp_path / native.LIBRARY).exists()
     record = json.loads((tmp_path / native.RECORD).read_text())
-    assert record == {"cuda": False, "cuda_failure": "nvcc failed"}
+    assert record == {"cuda": False, "cuda_failure": "a header is missing"}
 
 
 @pytest.mark.parametrize(
-    ("value", "message"), [("on", "nvcc failed"), ("maybe", "one of AUTO, ON, OFF, got 'maybe'")]
+    ("value", "message"),
+    [("on", "a header is missing"), ("maybe", "one of AUTO, ON, OFF, got 'maybe'")],
 )
-def test_cuda_switch_can_stop_the_install(tmp_path, monkeypatch, failing_nvcc, value, message):
+def test_cuda_switch_can_stop_the_install(tmp_path, monkeypatch, failing_cuda, value, message):
     monkeypatch.setenv("TF_OPTIM_CUDA", value)
     with pytest.raises(SystemExit, match=message):
         native.build_into(tmp_path)
+
+
+@needs_cmake
+@pytest.mark.parametrize("listed", ["89-real;100", "sm_90"])
+def test_cudaarchs_is_checked_and_recorded(tmp_path, monkeypatch, listed):
+    monkeypatch.setenv("CUDAARCHS", listed)
+    settings = {
+        "Python_EXECUTABLE": sys.executable,
+        "TF_OPTIM_TENSORFLOW_DIR": tf.sysconfig.get_lib(),
+        "TF_OPTIM_TENSORFLOW_VERSION": tf.__version__,
+    }
+    command = ["cmake", "-G", "Ninja", "-S", native.ROOT, "-B", tmp_path]
+    command += [f"-D{name}={value}" for name, value in settings.items()]
+    errors = subprocess.run(command, capture_output=True, text=True).stderr
+    if listed == "sm_90":
+        assert "CUDAARCHS must be a list" in errors
+    else:
+        monkeypatch.setattr(tf, "load_op_library", str)
+        monkeypatch.setattr(nvrtc, "guide_op_library", str)
+        built = library.open_library(tmp_path)
+        assert built.has_cuda and built.architectures == ("89-real", "100")
 
 
 @needs_cmake

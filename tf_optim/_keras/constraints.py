@@ -44,11 +44,15 @@ class Ball:
 def _round_down(magnitudes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     if dtype == tf.float64:
         return magnitudes
-    nearest = tf.cast(magnitudes, dtype)
-    too_large = tf.cast(nearest, tf.float64) > magnitudes
+
+    def from_bits(bits: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(tf.cast(bits, _BITS[dtype]), dtype)
+
     # In int64, because a GPU does int32 arithmetic on the host.
-    bits = tf.cast(tf.bitcast(nearest, _BITS[dtype]), tf.int64) - tf.cast(too_large, tf.int64)
-    return tf.bitcast(tf.cast(bits, _BITS[dtype]), dtype)
+    bits = tf.cast(tf.bitcast(tf.cast(magnitudes, dtype), _BITS[dtype]), tf.int64)
+    # On a GPU, XLA deletes a narrowing cast that a widening one follows. The maximum parts them.
+    nearest = tf.cast(from_bits(tf.maximum(bits, 0)), tf.float64)
+    return from_bits(bits - tf.cast(nearest > magnitudes, tf.int64))
 
 
 class L1Ball(Ball):

@@ -84,7 +84,8 @@ def encode_int8(
     bits = to_groups(_round_to_bfloat16(x, noise), geometry)
     sign, magnitude = bits // 0x8000, bits % 0x8000
     nonzero = tf.minimum(magnitude, 1)
-    lowest = tf.reduce_min(magnitude + (1 - nonzero) * _SIGN, 1, keepdims=True) % _SIGN
+    # A GPU has an int64 kernel for Max, but none for Min.
+    lowest = -tf.reduce_max((nonzero - 1) * _SIGN - magnitude, 1, keepdims=True) % _SIGN
     magnitude = tf.minimum(magnitude, _LARGEST_MINIFLOAT)
     highest = tf.reduce_max(magnitude, 1, keepdims=True)
 

@@ -120,7 +120,7 @@ CUstream_st* emulated_stream(int ordinal) { return &contexts.at(ordinal).stream;
 void emulated_reset(int ordinal) { contexts.at(ordinal).id = ++last_id; }
 
 int cuDriverGetVersion(int* version) {
-  ENTER(kNothing);
+  ENTER(kInit);
   *version = Version();
   return 0;
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._backends.native import rebuild
+from tf_optim._backends.native import nvrtc, rebuild
 
 FOLDER = pathlib.Path(__file__).parent
 CURE = rebuild.advice(FOLDER.parents[2])
@@ -22,7 +22,12 @@ class Library:
     built_for: str | None = None  # a TensorFlow version
     has_cuda: bool = False
     has_xla: bool = False
-    cuda_failure: str | None = None  # why nvcc was found and yet CUDA was left out
+    cuda_failure: str | None = None  # why the GPU path was left out, unless that was asked for
+    architectures: tuple[str, ...] = ()  # the entries of CUDAARCHS at the build
+
+    @property
+    def why_no_cuda(self) -> str:
+        return self.cuda_failure or "TF_OPTIM_CUDA was OFF"
 
 
 def _interface(version: str) -> list[str]:
@@ -51,9 +56,13 @@ def open_library(folder: pathlib.Path) -> Library:
         )
     try:
         ops = tf.load_op_library(str(path))
-    except (tf.errors.OpError, OSError) as error:
+        if has_cuda:
+            nvrtc.guide_op_library(path)
+    except (tf.errors.OpError, OSError, AttributeError) as error:
         return Library(problem=f"the op library does not load ({error})", built_for=built_for)
-    return Library(ops, None, built_for, has_cuda, has_xla, info.get("cuda_failure"))
+    listed = str(info.get("architectures", "")).split(";")
+    architectures = tuple(name for name in listed if name not in ("", "OFF"))
+    return Library(ops, None, built_for, has_cuda, has_xla, info.get("cuda_failure"), architectures)
 
 
 @functools.cache

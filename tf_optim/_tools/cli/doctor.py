@@ -3,16 +3,25 @@
 import argparse
 import importlib.metadata
 import platform
+import re
+from typing import Any
 
 import tensorflow as tf
 
 import tf_optim
-from tf_optim._backends.native import library, selfcheck
+from tf_optim._backends.native import library, nvrtc, precompile, selfcheck
 from tf_optim._base import front_ends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "The exit status is 1 unless the kernels work on the CPU and on every GPU."
+    parser.add_argument(
+        "--gpu_arch",
+        nargs="*",
+        metavar="sm_90",
+        help="instead, compiles the usual GPU kernels into TF_OPTIM_CACHE, which needs no GPU. With"
+        " no name: for the CUDAARCHS of the build, or else for this machine's GPUs",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -22,12 +31,18 @@ def run(args: argparse.Namespace) -> int:
         _show("backend", f"portable, because {native.problem}")
         print(library.CURE)
         return 1
+    if args.gpu_arch is not None:
+        return (
+            0 if _precompile(args.gpu_arch or [*native.architectures] or ["native"], native) else 1
+        )
 
     gpus = [f"/GPU:{index}" for index, _ in enumerate(tf.config.list_logical_devices("GPU"))]
     _show("backend", f"native, built for TensorFlow {native.built_for}")
     passed = [_show_instruction_set()]
     _show("XLA", "native" if native.has_xla else "portable (native needs TensorFlow 2.22)")
     _show("CUDA", f"{_cuda_support(native)}; GPUs found: {len(gpus)}")
+    if gpus and native.has_cuda:
+        _show_toolchains()
     passed += [_check(device, compiled=False) for device in ("/CPU:0", *gpus)]
     passed += [_check(device, compiled=True) for device in gpus if native.has_xla]
     return 0 if all(passed) else 1
@@ -67,9 +82,60 @@ def _show_instruction_set() -> bool:
 
 
 def _cuda_support(native: library.Library) -> str:
-    if native.has_cuda:
-        return "built"
-    return f"not built, because {native.cuda_failure}" if native.cuda_failure else "not built"
+    return "built" if native.has_cuda else f"not built, because {native.why_no_cuda}"
+
+
+def _describe(toolchain: Any) -> str:
+    output = "PTX" if toolchain.ptx else "machine code"
+    return (
+        f"{output} for sm_{toolchain.architecture}, NVRTC {toolchain.version} at {toolchain.path}"
+    )
+
+
+def _show_toolchains() -> None:
+    """Whether they work is for the checks to say, which go through the op library."""
+    try:
+        cuda = nvrtc.guided_module()
+        _show("driver", f"supports CUDA {cuda.driver_version()}")
+        for architecture in precompile.architectures(["native"], cuda):
+            _show(f"sm_{architecture}", _describe(cuda.Toolchain(architecture)))
+        _show("kernel cache", cuda.cache_folder() or "none")
+    except (ImportError, RuntimeError, ValueError) as error:
+        _show("GPU tools", f"FAILED: {error}")
+
+
+def _precompile(names: list[str], native: library.Library) -> bool:
+    if not native.has_cuda:
+        _show("CUDA", _cuda_support(native))
+        print(library.CURE)
+        return False
+    try:
+        cuda = nvrtc.guided_module()
+        architectures = precompile.architectures(names, cuda)
+        _show("kernel cache", cuda.cache_folder() or "none")
+        for architecture, toolchain in [(a, cuda.Toolchain(a)) for a in architectures]:
+            if toolchain.ptx:
+                raise RuntimeError(
+                    f"NVRTC {toolchain.version} at {toolchain.path} does not know "
+                    f"sm_{architecture}. For a newer one, run "
+                    "`pip install --upgrade nvidia-cuda-nvrtc-cu12`."
+                )
+            _show(f"sm_{architecture}", _describe(toolchain))
+            for program in precompile.usual_programs(cuda):
+                _compile(program, toolchain)
+    except (ImportError, RuntimeError) as error:
+        _show("GPU kernels", f"FAILED: {error}")
+        return False
+    return True
+
+
+def _compile(program: Any, toolchain: Any) -> None:
+    compiled = program.compile(toolchain)
+    if not compiled.path:
+        raise RuntimeError("the cache cannot be written. Set TF_OPTIM_CACHE to a folder that can.")
+    figures = re.findall(r"\d+ (?:registers|bytes spill stores)", compiled.log)[::-1]
+    status = "cached" if compiled.from_cache else "compiled"
+    print(f"  {status:<9}{', '.join(figures):>36}  {program.description}", flush=True)
 
 
 def _check(device: str, compiled: bool) -> bool:
