@@ -71,11 +71,15 @@ def emulate(folder: Path) -> None:
 def check(seeds: int) -> None:
     from tests.kernels import arrays, cases, checks
 
-    for rule in cases.RULES:
+    def check_rule(rule: str) -> None:
         for seed in range(1, seeds + 1):
             checks.against_oracle(arrays.Gpu(), cases.Case(rule, seed, narrow=False))
             checks.gpu_against_cpu(rule, seed)
         print(f"{rule}: equals the oracle and the CPU", flush=True)
+
+    # Most variables of a random plan need kernels of its own, which threads compile at once.
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(check_rule, cases.RULES))
     checks.identical([arrays.Gpu(), arrays.Gpu()], cases.Case("adafactor", 4, narrow=True))
     checks.gpu_against_cpu("adam", 1, shapes=[(7, 3)] * 600, alike=True)
     checks.gpu_adds_repeats(np.float32, 768)

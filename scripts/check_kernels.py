@@ -57,7 +57,7 @@ def random_programs(rules: list[str]) -> Iterator[tuple[Any, int]]:
 
 
 def loads_in_flight(cubin: bytes) -> int:
-    """The most unconditional loads from global memory in a row, before any result is read."""
+    """The most loads of four elements that are issued before any result is read."""
     files = importlib.metadata.files("nvidia-cuda-nvdisasm") or []
     [tool] = [file.locate() for file in files if file.name == "nvdisasm"]
     with tempfile.NamedTemporaryFile() as file:
@@ -66,16 +66,18 @@ def loads_in_flight(cubin: bytes) -> int:
         listing = subprocess.run([tool, "-c", file.name], capture_output=True, check=True).stdout
     most = count = 0
     pending: set[int] = set()
-    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\S+) ?(.*);", listing.decode())
+    after_settings = listing.decode().partition("BAR.SYNC")[2]
+    lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(@\S+ )?(\S+) ?(.*);", after_settings)
     for condition, operation, operands in lines:
         target, _, sources = operands.partition(",")
         read = {int(number) for number in re.findall(r"\bR(\d+)", sources)}
         if read & pending or operation.startswith(("BRA", "BAR", "EXIT")):
             count, pending = 0, set()
-        if operation.startswith("LDG") and not condition:
+        if operation.startswith("LDG"):
             width = 4 if ".128" in operation else 2 if ".64" in operation else 1
             pending |= set(range(int(target[1:]), int(target[1:]) + width))
-            count += ".U16" not in operation and ".S16" not in operation  # an int8 range
+            # One word is four int8 codes, unless it is a float of a ragged tile, under a condition.
+            count += width > 1 or (operation == "LDG.E" and not condition)
             most = max(most, count)
     return most
 

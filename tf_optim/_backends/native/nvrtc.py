@@ -10,7 +10,7 @@ import tensorflow as tf
 
 
 def _package_folders() -> list[bytes]:
-    beside_tensorflow = pathlib.Path(tf.sysconfig.get_lib()).parent
+    beside_tensorflow = os.path.dirname(tf.sysconfig.get_lib())
     folders = [
         beside_tensorflow,
         *(entry for entry in sys.path if entry and isinstance(entry, str)),

@@ -53,7 +53,7 @@ def usual_programs(cuda: Any) -> list[Any]:
 
 def architectures(names: list[str], cuda: Any) -> list[int]:
     """Takes "sm_90", and the entries of CMake's CUDAARCHS. 90 stands for sm_90."""
-    found = []
+    found: list[int] = []
     for name in names:
         if name == "native":
             if not cuda.device_count():
