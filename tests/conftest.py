@@ -2,13 +2,20 @@ import importlib
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Otherwise the first process takes a GPU's memory from the other worker, its children and PyTorch.
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # for children, as the call below is for us
 
 import pytest
 import tensorflow as tf
 
 import tf_optim
+from tf_optim._backends.native import library
 from tf_optim._base import front_ends
 
+tf.config.experimental.enable_tensor_float_32_execution(False)
+if not library.load().has_cuda:  # tests ask for the native backend wherever their variables land
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
@@ -31,6 +38,13 @@ def keras(front_end):
     """The Keras package that goes with `front_end`."""
     is_legacy = front_end.__name__.endswith("legacy")
     return importlib.import_module(front_ends.legacy_package() if is_legacy else "keras")
+
+
+@pytest.fixture
+def on_cpu():
+    """For tests of bad sparse ids, which a GPU ignores."""
+    with tf.device("/CPU:0"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -144,6 +144,7 @@ def malformed(valid):
 
 
 @pytest.mark.parametrize("name", ["tf_optim_measure", "tf_optim_apply"])
+@pytest.mark.usefixtures("on_cpu")
 def test_a_malformed_call_raises_and_changes_nothing(name):
     op, valid = getattr(library.load().ops, name), RawCall.valid()
     before = bits(valid.state)

@@ -41,6 +41,7 @@ def test_a_transposed_gradient_is_read_in_the_right_order(shape):
 
 
 @pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0}, {"lazy": True}], ids=str)
+@pytest.mark.usefixtures("on_cpu")
 def test_a_bad_row_id_leaves_the_variables_usable(options):
     run = CheckedRun("Adam", draw(0, [(5, 2), (3,)]), mode="xla", **options)
     values, dense = draw(1, [(2, 2), (3,)])

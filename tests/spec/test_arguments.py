@@ -102,7 +102,7 @@ def test_another_keras_backend_is_refused(front_end, keras, monkeypatch):
 
 
 @pytest.fixture(params=BACKENDS)
-def run(request, front_end):
+def run(request, front_end, on_cpu):
     front, weights = front_end.__name__.split(".")[-1], draw(0, [(3,), (5, 2)])
     run = Run("Adam", weights, front, backend=request.param, use_ema=True)
     return run.train([draw(1, [(3,), (5, 2)])])

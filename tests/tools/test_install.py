@@ -97,7 +97,9 @@ def test_gpu_without_cuda_falls_back_with_one_message(monkeypatch):
     without_cuda = dataclasses.replace(library.load(), has_cuda=False)
     monkeypatch.setattr(library, "load", lambda: without_cuda)
     monkeypatch.setattr(choice, "_warned", set())
-    with pytest.warns(UserWarning, match="without CUDA.*nvcc.*pip install") as caught:
+    with pytest.warns(
+        UserWarning, match="without CUDA .TF_OPTIM_CUDA was OFF.*pip install"
+    ) as caught:
         chosen = [choice.choose("auto", "/GPU:0", tf.float32).name for _ in range(2)]
     assert chosen == ["portable", "portable"]
     assert len(caught) == 1

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_optim._backends import guarded
 from tf_optim._backends.call import Backend, Obstacle
-from tf_optim._backends.native import selfcheck
 from tf_optim._backends.native.backend import NativeBackend, device_type
 from tf_optim._backends.portable.backend import PortableBackend
 from tf_optim._base import compat
@@ -17,7 +17,13 @@ _warned: set[str] = set()
 
 class Choice(NamedTuple):
     backend: Backend
-    reason: str | None = None  # why it is not the native one
+    cause: str | None = None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the backend is not the native one. On a GPU, that can come to light at any step."""
+        failure = self.backend.failure if isinstance(self.backend, guarded.GuardedBackend) else None
+        return failure.reason if failure else self.cause
 
     @property
     def name(self) -> str:
@@ -29,20 +35,22 @@ def choose(wanted: str, device: str, dtype: tf.DType) -> Choice:
         return Choice(PORTABLE, 'backend="portable" was asked for')
     if compat.in_export():
         return Choice(PORTABLE, "a SavedModel holds stock ops only")
-    obstacle = NATIVE.obstacle(device, dtype)
-    if obstacle is None and wanted == "auto" and device_type(device) == "GPU":
-        index = tf.DeviceSpec.from_string(device).device_index or 0
-        failure = selfcheck.failure_on_local_gpu(index, compat.in_xla())
-        if failure:
-            reason = f"the GPU kernels failed their check ({failure})"
-            obstacle = Obstacle(reason, "Run `tf-optim doctor`.")
+    obstacle, on_gpu = NATIVE.obstacle(device, dtype), device_type(device) == "GPU"
     if obstacle is None:
-        return Choice(NATIVE)
+        gpu = guarded.local_gpu(device) if on_gpu and wanted == "auto" else None
+        return Choice(guarded.GuardedBackend(gpu, NATIVE, PORTABLE, _warn) if gpu else NATIVE)
     reason, cure = obstacle
     if wanted == "native":
         raise RuntimeError(f'backend="native" is not available, because {reason}. {cure or ""}')
-    if cure and reason not in _warned:
-        _warned.add(reason)
-        message = f"tf_optim is using its slower portable backend, because {reason}. {cure}"
-        warnings.warn(message, stacklevel=2)
+    if cure or on_gpu:
+        _warn(obstacle)
     return Choice(PORTABLE, reason)
+
+
+def _warn(obstacle: Obstacle) -> None:
+    reason, cure = obstacle
+    if reason not in _warned:
+        _warned.add(reason)
+        cure = cure or 'backend="portable" chooses it with no warning.'
+        message = f"tf_optim is using its slower portable backend, because {reason}. {cure}"
+        warnings.warn(message, stacklevel=3)

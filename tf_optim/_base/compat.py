@@ -27,6 +27,11 @@ def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def eager_mode() -> contextlib.AbstractContextManager:
+    """Eager execution on this thread, even after `disable_eager_execution`."""
+    return tf.__internal__.eager_context.eager_mode()
+
+
 def in_export() -> bool:
     """Whether `tf.saved_model.save` is running."""
     return save_context.in_save_context()

@@ -61,9 +61,10 @@ class Site:
         x = x if dtype == tf.bfloat16 else tf.cast(x, tf.float32)
         if choice.choose(self.backend, x.device, x.dtype).name == "portable":
             return tf.cast(portable.quantize(x, spec, emax, now.calls, self.key), dtype)
-        y = library.load().ops.tf_optim_quantize(
-            x, emax, now.calls, spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key
-        )
+        fields = spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key
+        # The choice was for this device. Left alone, an op goes to a GPU wherever its input is.
+        with tf.device(x.device):
+            y = library.load().ops.tf_optim_quantize(x, emax, now.calls, *fields)
         return tf.cast(y, dtype)
 
 

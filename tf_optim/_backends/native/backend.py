@@ -13,7 +13,7 @@ from tf_optim._base import compat, scalars
 from tf_optim._state.layout import AVERAGE, Layout
 from tf_optim._state.member import Member
 
-_COMMON = Settings._fields.index("micro_steps")
+COMMON_SETTINGS = Settings._fields.index("micro_steps")
 
 
 def device_type(device: str) -> str:
@@ -34,10 +34,13 @@ class NativeBackend:
         if kind not in ("CPU", "GPU"):
             return Obstacle(f"there are no kernels for a {kind}")
         if compat.in_xla() and not native.has_xla:
-            return Obstacle(f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}")
+            reason = f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}"
+            return Obstacle(
+                reason, "Pass `jit_compile=False` to `compile`, or use TensorFlow 2.22."
+            )
         if kind == "GPU" and not native.has_cuda:
-            cure = f"Install nvcc. {library.CURE}"
-            return Obstacle("the op library was built without CUDA", cure)
+            reason = f"the op library was built without CUDA ({native.why_no_cuda})"
+            return Obstacle(reason, library.CURE)
         return None
 
     def prepare(self, batch: Batch) -> "NativeRunner":
@@ -92,7 +95,9 @@ class NativeRunner:
             state = [variable.handle for variable in weights + arrays]
         values = call.settings
         extras = [values.micro_steps] * self._accumulates + [values.streams] * self._rounds
-        settings = [scalars.tensor(x) for x in (*values[:_COMMON], *extras, *call.coefficients)]
+        settings = [
+            scalars.tensor(x) for x in (*values[:COMMON_SETTINGS], *extras, *call.coefficients)
+        ]
         return op(state=state, inputs=inputs, settings=settings, plan=plan)
 
     def _inputs(
@@ -126,7 +131,7 @@ class NativeRunner:
         lines, arrays = [self._header + " optional" * optional], []
         for member in members:
             averaged = AVERAGE in member.arrays and member.row not in form.staged
-            line = _line(member.layout, member.row) + " average" * averaged
+            line = plan_line(member.layout, member.row) + " average" * averaged
             lines.append(line + " sparse" * (member.row in form.sparse))
             arrays += [member.arrays[n] for n in member.layout.rule_arrays + (AVERAGE,) * averaged]
         return "\n".join(lines), [member.variable for member in members], arrays
@@ -141,7 +146,7 @@ class NativeRunner:
         return eager[1:]
 
 
-def _line(layout: Layout, row: int) -> str:
+def plan_line(layout: Layout, row: int) -> str:
     words = [layout.kernel.name, f"id={row}"]
     words += [name for name in ("lazy", "skip_zero_rows") if getattr(layout, name)]
     if layout.packed_gate:

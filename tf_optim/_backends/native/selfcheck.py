@@ -1,7 +1,4 @@
-"""A quick comparison of the native backend with the portable one."""
-
-import concurrent.futures
-import functools
+"""A quick comparison of the native backend with the portable one, for `tf-optim doctor`."""
 
 import numpy as np
 import tensorflow as tf
@@ -37,16 +34,3 @@ def largest_difference(device: str, compiled: bool = False) -> float:
     """
     native, portable = _train("native", device, compiled), _train("portable", device, False)
     return float(np.max(np.abs(native - portable)))
-
-
-@functools.cache
-def failure_on_local_gpu(index: int, compiled: bool) -> str | None:
-    if index >= len(tf.config.list_logical_devices("GPU")):
-        return None  # the GPU belongs to another process
-    # A new thread is outside any graph, tape or strategy that the caller is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        try:
-            difference = pool.submit(largest_difference, f"/GPU:{index}", compiled).result()
-        except tf.errors.OpError as error:
-            return error.message
-    return None if difference <= TOLERANCE else f"they differ from stock ops by {difference:.3g}"

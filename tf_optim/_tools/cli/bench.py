@@ -31,7 +31,9 @@ def run(args: argparse.Namespace) -> int:
 
     results = []
     with tf.device("/CPU:0"):
-        backend = tf_optim.Adam().active_backend
+        probe = tf_optim.Adam()
+        probe.build([tf.Variable(0.0)])  # until then, it would assume a GPU if there is one
+        backend = probe.active_backend
         print(f"TensorFlow {tf.__version__}, {backend} backend, {contenders.THREADS} threads")
         for name in names:
             results.append(timing.run(suites.SUITES[name], rounds, scale))

@@ -1,0 +1,93 @@
+"""The native backend on a GPU, where each kernel is checked before its first use."""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tf_optim._backends.call import Backend, Batch, Call, Gradient, Obstacle, Runner, SparseRows
+from tf_optim._backends.native import specimens
+from tf_optim._base import compat
+from tf_optim._state.layout import AVERAGE
+
+_CURE = "`tf-optim doctor` says more."
+
+
+def local_gpu(device: str) -> str | None:
+    """The GPU of this process that stands for `device`, which may belong to another."""
+    index = tf.DeviceSpec.from_string(device).device_index or 0
+    return f"/GPU:{index}" if index < len(tf.config.list_logical_devices("GPU")) else None
+
+
+@functools.cache
+def _check(specimen: specimens.Specimen | None, gpu: str, compiled: bool) -> Obstacle | None:
+    def fault() -> str | None:
+        with compat.eager_mode():
+            return (specimen.fault if specimen else specimens.rounding_fault)(gpu, compiled)
+
+    # A new thread is outside any graph, tape or strategy that the caller is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        try:
+            found = pool.submit(fault).result()
+        except Exception as error:  # the program would have trained without this check
+            text = error.message if isinstance(error, tf.errors.OpError) else repr(error)
+            found = " ".join(text.split())
+    return Obstacle(f"the GPU kernels failed their check ({found})", _CURE) if found else None
+
+
+class GuardedBackend:
+    """Serves one bucket. It is `native` until a check fails, and `portable` from then on.
+
+    The kernels of a step depend on its gradients' kinds, so they are checked as those appear.
+    """
+
+    def __init__(
+        self, gpu: str, native: Backend, portable: Backend, warn: Callable[[Obstacle], None]
+    ) -> None:
+        self._gpu, self._portable, self._warn = gpu, portable, warn
+        self.current, self.name = native, native.name
+        self.failure: Obstacle | None = None
+        self.check(None)
+
+    def check(self, specimen: specimens.Specimen | None) -> None:
+        """None is the kernel that rounds, which also shows that the driver and NVRTC work."""
+        if self.failure is None:
+            self.failure = _check(specimen, self._gpu, compat.in_xla())
+            if self.failure:
+                self.current, self.name = self._portable, self._portable.name
+                self._warn(self.failure)
+
+    def obstacle(self, device: str, dtype: tf.DType) -> Obstacle | None:
+        return self.current.obstacle(device, dtype)
+
+    def prepare(self, batch: Batch) -> "GuardedRunner":
+        return GuardedRunner(self, batch)
+
+
+class GuardedRunner:
+    def __init__(self, guard: GuardedBackend, batch: Batch) -> None:
+        self._guard, self._batch = guard, batch
+        self._runners: dict[str, Runner] = {}  # by the name of their backend
+        self._seen: set[tuple[int, tf.DType | None, bool, bool]] = set()
+
+    def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        return self._runner(gradients, call).measure(gradients, call)
+
+    def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+        return self._runner(gradients, call).apply(gradients, call)
+
+    def _runner(self, gradients: Sequence[Gradient], call: Call) -> Runner:
+        for member, gradient in zip(self._batch.members, gradients, strict=True):
+            values = gradient.values if isinstance(gradient, SparseRows) else gradient
+            dtype, sparse = None if values is None else values.dtype, values is not gradient
+            averaged = AVERAGE in member.arrays and member.row not in call.staged
+            kind, layout = (member.row, dtype, sparse, averaged), member.layout
+            if kind not in self._seen:
+                if 0 not in layout.shape and (dtype is not None or layout.accumulates):
+                    self._guard.check(specimens.Specimen.like(layout, dtype, sparse, averaged))
+                self._seen.add(kind)
+        backend = self._guard.current
+        if backend.name not in self._runners:
+            self._runners[backend.name] = backend.prepare(self._batch)
+        return self._runners[backend.name]
