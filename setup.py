@@ -25,6 +25,7 @@ legacy = target.legacy_requirements(tensorflow)
 setup(
     install_requires=[
         target.requirement(tensorflow),
+        *target.keras_requirements(tensorflow),
         "absl-py",
         "matplotlib",
         "numpy",
@@ -33,7 +34,14 @@ setup(
     ],
     extras_require={
         "legacy": legacy,
-        "test": ["pytest", "pytest-timeout", "pytest-xdist", "pybind11", "setuptools>=70.1"],
+        "test": [
+            "nvidia-cuda-nvrtc-cu12",
+            "pybind11",
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "setuptools>=70.1",
+        ],
         # Pinned, because a new release formats and judges the same code differently.
         "lint": [
             "clang-format==23.1.5",
