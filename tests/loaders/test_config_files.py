@@ -120,6 +120,11 @@ def test_anchors_and_merges(load):
     ]
 
 
+def test_an_anchor_may_be_used_again(load):
+    optimizer = load("optimizer: adam\nlr_map: {a: &k 2, b: *k, c: &k 3, d: *k}")
+    assert optimizer.lr_map == {"a": 2, "b": 2, "c": 3, "d": 3}
+
+
 def alias_bomb(first, template):
     rows = (f"a{k + 1}: &a{k + 1} " + template % ", ".join([f"*a{k}"] * 9) for k in range(12))
     return "\n".join([f"a0: &a0 {first}", *rows])

@@ -42,6 +42,17 @@ def test_contenders_take_turns_and_a_missing_one_is_reported():
     assert [(row.name, row.against) for row in result.rows] == [("a", "a"), ("c", "a")]
 
 
+def test_only_graphs_are_spared_the_floor(monkeypatch):
+    monkeypatch.setattr(timing, "_seconds", lambda step: step())
+    contenders = [
+        suites.Contender("graph", lambda _: Runner(lambda: 5.0), in_graph=True),
+        suites.Contender("peer", lambda _: Runner(lambda: 6.0)),
+        suites.FLOOR._replace(set_up=lambda _: Runner(lambda: 2.0)),
+    ]
+    rows = timing.run(suites.Suite("", workloads.square, contenders), rounds=1, scale=1).rows
+    assert [(row.ratio, row.net_ratio) for row in rows] == [(1, 1), (1.2, 2), (0.4, None)]
+
+
 def test_the_command_writes_its_table_json_and_plot(tmp_path, capsys):
     results, plot = tmp_path / "results.json", tmp_path / "plot.png"
     flags = ["--rounds=1", "--scale=0.001", f"--json={results}", f"--plot={plot}"]

@@ -1,11 +1,10 @@
-"""Turns PyYAML's events into dicts, lists, strings and None.
+"""Turns PyYAML's nodes into dicts, lists, strings and None.
 
 PyYAML's own loaders keep the last of two equal keys, and guess types by YAML 1.1's rules, under
 which `1e-3` is text, `no` is False, `010` is 8 and `1:30` is 90. Here every scalar stays as it was
 written until its key says what it should be. No tag constructs anything.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -23,7 +22,7 @@ def parse(text: str) -> Any:
     trees, errors = [], []
     for width in (2, 4, 8) if "\t" in text else (2,):
         try:
-            trees.append(_Builder(text.expandtabs(width)).document())
+            trees.append(_document(text.expandtabs(width)))
         except yaml.YAMLError as error:
             errors.append(error)
     if not trees:
@@ -44,67 +43,68 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
     return f"{message} Indent with spaces, not tabs." if "\t" in text else message
 
 
-def _error(event: Any, message: str) -> ValueError:
-    return ValueError(f"line {event.start_mark.line + 1}: {message}")
+def _error(place: Any, message: str) -> ValueError:
+    return ValueError(f"line {place.start_mark.line + 1}: {message}")
 
 
-class _Builder:
+class _Composer(yaml.composer.Composer, _PARSER):
+    """Python's composer, since libyaml's cannot be stopped at a limit and overflows its stack."""
+
     def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, _PARSER)
-        self._anchors: dict[str, Any] = {}
-        self._budget = limits.Budget()
+        _PARSER.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+        self._budget, self._depth = limits.Budget(), 0
 
-    def document(self) -> Any:
-        tree = None
-        for event in self._events:
-            if isinstance(event, yaml.DocumentStartEvent):
-                value = self._value(next(self._events), 0)
-                if value is not None and tree is not None:
-                    raise _error(event, "A second document starts here, but a config is one.")
-                tree = tree if value is None else value
-        return tree
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            if event.tag not in _HARMLESS_TAGS:
+                raise _error(event, f"The tag `{event.tag}` is refused: a config holds only data.")
+            self.anchors.pop(event.anchor, None)  # YAML lets a name be used again
+        elif event.anchor not in self.anchors or self.anchors[event.anchor].end_mark is None:
+            raise _error(event, f"The alias `*{event.anchor}` has no finished anchor above it.")
+        self._budget.spend(None, self._depth)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
-    def _until(self, end: type) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
-            yield event
 
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _error(event, f"The alias `*{event.anchor}` has no finished anchor above it.")
-            self._budget.spend(self._anchors[event.anchor], depth)
-            return self._anchors[event.anchor]
-        if event.tag not in _HARMLESS_TAGS:
-            raise _error(event, f"The tag `{event.tag}` is refused: a config holds only data.")
-        self._budget.spend(getattr(event, "value", None), depth)
-        value: Any
-        if isinstance(event, yaml.MappingStartEvent):
-            value = self._mapping(depth + 1)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
-        else:
-            value = None if not event.style and event.value in _NULLS else event.value
-        if event.anchor:
-            self._anchors[event.anchor] = value
-        return value
+def _document(text: str) -> Any:
+    composer, budget, tree = _Composer(text), limits.Budget(), None
+    while composer.check_node():
+        start = composer.peek_event()
+        value = _value(composer.get_node(), budget, 0)
+        if value is not None and tree is not None:
+            raise _error(start, "A second document starts here, but a config is one.")
+        tree = tree if value is None else value
+    return tree
 
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        for event in self._until(yaml.MappingEndEvent):
-            key = self._value(event, depth)
-            key = getattr(event, "value", key)  # `null` is a fine pattern
-            if not isinstance(key, str):
-                raise _error(event, "A key must be text. Put a pattern in single quotes.")
-            if key in lines:
-                raise _error(event, f"The key `{key}` is repeated from line {lines[key]}.")
-            lines[key] = event.start_mark.line + 1
-            value = self._value(next(self._events), depth)
-            if key != "<<":
-                mapping[key] = value
-                continue
-            for merged in value if isinstance(value, list) else [value]:
-                if not isinstance(merged, dict):
-                    raise _error(event, "`<<` merges a mapping, or a list of mappings.")
-                mapping |= {name: part for name, part in merged.items() if name not in mapping}
-        return mapping
+
+def _value(node: Any, budget: limits.Budget, depth: int) -> Any:
+    """An alias is the node that it names, and so is counted each time."""
+    is_scalar = isinstance(node, yaml.ScalarNode)
+    budget.spend(node.value if is_scalar else None, depth)
+    if is_scalar:
+        return None if not node.style and node.value in _NULLS else node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, budget, depth + 1) for item in node.value]
+    mapping: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for name, part in node.value:
+        key = name.value  # as it is written: `null` is a fine pattern
+        if not isinstance(key, str):
+            raise _error(name, "A key must be text. Put a pattern in single quotes.")
+        if key in lines:
+            raise _error(name, f"The key `{key}` is repeated from line {lines[key]}.")
+        lines[key] = name.start_mark.line + 1
+        budget.spend(key, depth + 1)
+        value = _value(part, budget, depth + 1)
+        if key != "<<":
+            mapping[key] = value
+            continue
+        for merged in value if isinstance(value, list) else [value]:
+            if not isinstance(merged, dict):
+                raise _error(name, "`<<` merges a mapping, or a list of mappings.")
+            mapping |= {other: each for other, each in merged.items() if other not in mapping}
+    return mapping

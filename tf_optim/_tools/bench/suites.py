@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import tf_optim
 from tf_optim._base import front_ends
 from tf_optim._tools.bench import workloads
-from tf_optim._tools.bench.contenders import Runner, kernel, pytorch, streaming_loop, tensorflow
+from tf_optim._tools.bench.contenders import (
+    Runner,
+    floor,
+    kernel,
+    pytorch,
+    streaming_loop,
+    tensorflow,
+)
 from tf_optim._tools.bench.workloads import Workload
 
 
@@ -16,6 +23,7 @@ class Contender(NamedTuple):
     name: str
     set_up: Callable[[Workload], Runner]  # raises ImportError if its library is missing
     against: str | None = None  # the row that it is compared with, if not the first
+    in_graph: bool = False  # and so pays what the floor does
 
 
 class Suite(NamedTuple):
@@ -30,7 +38,8 @@ def _ours(
     def make() -> Any:
         return getattr(tf_optim, name)(**arguments)
 
-    return Contender(label, partial(tensorflow, make=make, mode=mode, closed_share=closed))
+    set_up = partial(tensorflow, make=make, mode=mode, closed_share=closed)
+    return Contender(label, set_up, in_graph=mode != "eager")
 
 
 def _keras3(name: str, mode: str = "graph", **arguments: Any) -> Contender:
@@ -40,7 +49,7 @@ def _keras3(name: str, mode: str = "graph", **arguments: Any) -> Contender:
         return getattr(importlib.import_module("keras").optimizers, name)(**arguments)
 
     label = "Keras 3" + {"graph": "", "xla": ", XLA", "eager": ", eager"}[mode]
-    return Contender(label, partial(tensorflow, make=make, mode=mode))
+    return Contender(label, partial(tensorflow, make=make, mode=mode), in_graph=mode != "eager")
 
 
 def _stock_legacy_adam() -> Any:
@@ -51,7 +60,10 @@ def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
     return importlib.import_module("bitsandbytes").optim.Adam8bit(parameters)
 
 
-_OPTIMIZER_V2 = Contender("OptimizerV2", partial(tensorflow, make=_stock_legacy_adam))
+_OPTIMIZER_V2 = Contender(
+    "OptimizerV2", partial(tensorflow, make=_stock_legacy_adam), in_graph=True
+)
+FLOOR = Contender("the floor", floor)
 _TORCH_ADAM = Contender(
     "PyTorch fused", partial(pytorch, make=lambda torch, p: torch.optim.Adam(p, fused=True))
 )
@@ -83,6 +95,7 @@ SUITES = {
             _keras3("Adam", "xla"),
             _OPTIMIZER_V2,
             _TORCH_ADAM,
+            FLOOR,
             Contender("bitsandbytes 8-bit", partial(pytorch, make=_bitsandbytes_adam)),
             _stream(2),
             _ADAM_KERNEL,
@@ -120,6 +133,7 @@ SUITES = {
             _keras3("Adam"),
             _OPTIMIZER_V2,
             _TORCH_ADAM,
+            FLOOR,
         ],
     ),
     "sparse": Suite(

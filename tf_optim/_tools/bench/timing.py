@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_optim._tools.bench.contenders import Runner
-from tf_optim._tools.bench.suites import Suite
+from tf_optim._tools.bench.suites import FLOOR, Suite
 
 _STEPS_PER_TURN = 3
 _SLOW_STEP_SECONDS = 0.1  # a step that takes longer is timed once per turn
@@ -19,6 +19,7 @@ class Row:
     milliseconds: float  # the median over the rounds
     against: str
     ratio: float  # the median, over the rounds, of this row's time over that of `against`
+    net_ratio: float | None  # the same, with the floor's time taken from each graph's
     first_step_seconds: float  # with building, tracing and compiling
     state_bytes_per_parameter: float | None
 
@@ -47,7 +48,7 @@ def _turn(runner: Runner) -> float:
 def run(suite: Suite, rounds: int, scale: float) -> Result:
     workload = suite.workload(scale)
     runners, first_steps, missing = {}, {}, {}
-    for name, set_up, _ in suite.contenders:
+    for name, set_up, *_ in suite.contenders:
         try:
             runners[name] = set_up(workload)
         except ImportError as error:
@@ -61,16 +62,34 @@ def run(suite: Suite, rounds: int, scale: float) -> Result:
         for name, runner in runners.items():
             times[name].append(_turn(runner))
 
+    net = _net_of_floor(suite, times)
     rows = []
-    for name, _, against in suite.contenders:
+    for name, _, against, _ in suite.contenders:
         if name not in runners:
             continue
         against = against if against in runners else next(iter(runners))
-        ratios = (own / other for own, other in zip(times[name], times[against], strict=True))
+        ratio = _ratio(times[name], times[against])
+        net_ratio = _ratio(net[name], net[against]) if name in net else None
         state_bytes = runners[name].state_bytes
         per_parameter = state_bytes() / workload.parameters if state_bytes else None
         median = statistics.median(times[name]) * 1e3
-        rows.append(
-            Row(name, median, against, statistics.median(ratios), first_steps[name], per_parameter)
-        )
+        rows.append(Row(name, median, against, ratio, net_ratio, first_steps[name], per_parameter))
     return Result(suite.title, rows, missing)
+
+
+def _ratio(own: list[float], others: list[float]) -> float:
+    return statistics.median(a / b for a, b in zip(own, others, strict=True))
+
+
+def _net_of_floor(suite: Suite, times: dict[str, list[float]]) -> dict[str, list[float]]:
+    """Each round's times, less what a graph spends on the weights and gradients in any case."""
+    if FLOOR.name not in times:
+        return {}
+    return {
+        name: [
+            own - least * in_graph
+            for own, least in zip(times[name], times[FLOOR.name], strict=True)
+        ]
+        for name, _, _, in_graph in suite.contenders
+        if name in times and name != FLOOR.name
+    }
