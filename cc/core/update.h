@@ -4,74 +4,21 @@
 
 #include "cc/core/factored.h"
 #include "cc/core/rules.h"
+#include "cc/core/slots.h"
 
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-// A tile of each slot, in float32.
-template <class L>
-struct WideSlots {
-  using Stored = float;
-  float* values[kMaxSlots];
-
-  TF_OPTIM_INLINE void Load(const Tensor& t, const Settings&, const Tile& tile, int k,
-                            Request<L>& request, float* storage) {
-    values[k] = k < t.slot_count ? request.TakeSlot(t.slots[k], tile, storage) : storage;
-  }
-  TF_OPTIM_INLINE float Get(int k, int i) const { return values[k][i]; }
-  TF_OPTIM_INLINE void Set(int k, int i, int, float x) const { values[k][i] = x; }
-  TF_OPTIM_INLINE void Store(const Tensor& t, const Settings& s, const Tile& tile, int k) const {
-    StoreSlot<L>(values[k], tile, s.key, kSlotStream, t.slots[k]);
-  }
-};
-
-// The same in bfloat16, with the same results. The rule's loop converts as it goes, which lets a
-// CPU do that while it waits for memory and for the rule's divisions.
-template <class L>
-struct NarrowSlots {
-  using Stored = uint16_t;
-  uint16_t* bits[kMaxSlots];
-  Noise noise;
-
-  TF_OPTIM_INLINE void Load(const Tensor& t, const Settings& s, const Tile& tile, int k,
-                            Request<L>&, uint16_t* storage) {
-    if (k >= t.slot_count) return;
-    bits[k] = LoadNarrow<L>(t.slots[k], tile, storage);
-    if (k == 0) noise = Noise(s.key, kSlotStream, tile.offset);
-  }
-  TF_OPTIM_INLINE float Get(int k, int i) const { return BFloat16::Decode(bits[k][i]); }
-  TF_OPTIM_INLINE void Set(int k, int i, int pos, float x) const {
-    bits[k][i] = BFloat16::EncodeSlot(x, noise.At(pos));
-  }
-  TF_OPTIM_INLINE void Store(const Tensor& t, const Settings&, const Tile& tile, int k) const {
-    StoreNarrow<L>(bits[k], tile, noise, t.slots[k]);
-  }
-};
-
-// Scales the gradient, decays the weights and applies the rule, in one loop.
 template <class L, class R, class Slots>
 TF_OPTIM_STAGE void ApplyRule(const Settings& s, int size, const float* g, float scale, float* p,
-                              const Slots& slots) {
+                              Slots& slots) {
   R rule = MakeRule<R>(s);
   rule.Prepare(s);
-  const float decay = s.decay;
-  const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
-  const auto step = [=](int i, int pos) TF_OPTIM_INLINE_LAMBDA {
-    float slot[kMaxSlots] = {};
-    TF_OPTIM_UNROLL
-    for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.Get(k, i);
-    float weight = p[i];
-    weight -= FromBits(BitsOf(weight * decay) & decays);
-    rule.Step(g[i] * scale, weight, slot);
-    p[i] = weight;
-    TF_OPTIM_UNROLL
-    for (int k = 0; k < R::kSlots; ++k) slots.Set(k, i, pos, slot[k]);
-  };
   // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
   if (L::kInPlace && rule.Branches()) {
-    L::Each(0, size, step);
+    slots.Step(rule, size, g, scale, p, s.decay);
   } else {
-    L::Each(0, size, step);
+    slots.Step(rule, size, g, scale, p, s.decay);
   }
 }
 
@@ -85,9 +32,18 @@ TF_OPTIM_INLINE void ClearAccumulator(const Tensor& t, const Tile& tile) {
 template <class L>
 TF_OPTIM_INLINE void AdvanceAverage(const Tensor& t, const Settings& s, const Tile& tile,
                                     const float* p, Request<L>& request) {
+  const float rate = s.average_rate;
+  if (L::kInPlace && t.average.dtype == DType::kBFloat16 && rate != 1 && !s.overwrite) {
+    // The usual narrow case takes one loop in place of three.
+    PrefetchAhead<L>(t.average, tile);
+    uint16_t* stored = static_cast<uint16_t*>(t.average.data) + tile.offset;
+    const Noise noise(s.key, kAverageStream, tile.offset);
+    return L::Write(stored, tile.size, [=](int i, int pos) {
+      return BFloat16::Encode(Approach(BFloat16::Decode(stored[pos]), p[i], rate), noise.At(pos));
+    });
+  }
   alignas(64) float storage[L::kSize];
   float* average = request.Take(t.average, tile, storage);
-  const float rate = s.average_rate;
   if (rate == 1) {
     L::Each(0, tile.size, [=](int i, int) { average[i] = p[i]; });
   } else {
@@ -157,7 +113,6 @@ template <class L, class Slots>
 TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Tile& tile,
                                    Sums& sums) {
   alignas(64) float gradient_storage[L::kSize], weight_storage[L::kSize];
-  alignas(64) typename Slots::Stored slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;
 
   if (kCompiled.sparse && t.sparse) GatherRows<L>(t, tile, gradient_storage);
@@ -166,12 +121,8 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   const float* g = gradient_storage;
   if (!t.sparse) g = requests.gradient.Take(t.gradient, tile, gradient_storage);
   float* stored_p = requests.weight.Take(t.weight, tile, weight_storage);
-  Slots slots = {};
-  TF_OPTIM_UNROLL
-  for (int k = 0; k < kMaxSlots; ++k) {
-    if (k < t.slot_count) PrefetchAhead<L>(t.slots[k], tile);
-    slots.Load(t, s, tile, k, requests.slots[k], slot_storage[k]);
-  }
+  Slots slots;
+  slots.Load(t, s, tile, requests.slots);
 
   g = Condition<L>(s, g, size, gradient_storage);
   g = AddAccumulated<L>(t, tile, requests.accumulator, g, s.micro_step_weight, gradient_storage);
@@ -200,10 +151,7 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   });
   if (!reshaped) sums.value[kSquares] += Dot<L>(g, g, size);
 
-  TF_OPTIM_UNROLL
-  for (int k = 0; k < kMaxSlots; ++k) {
-    if (k < t.slot_count) slots.Store(t, s, tile, k);
-  }
+  slots.Store(t, s, tile);
   if (s.moving) Store<L>(p, tile, s.key, kWeightStream, t.weight);
   if (!t.has_average) return;
   // The average follows the weights as they are stored.
@@ -218,9 +166,10 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
 template <class L>
 TF_OPTIM_INLINE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
   if constexpr (L::kInPlace) {
-    bool narrow = t.slot_count > 0;
-    for (int k = 0; k < t.slot_count; ++k) narrow &= t.slots[k].dtype != DType::kFloat32;
-    if (narrow) return UpdateTileWith<L, NarrowSlots<L>>(t, s, tile, sums);
+    using Bytes = typename L::template NarrowSlots<uint8_t>;
+    using Halves = typename L::template NarrowSlots<uint16_t>;
+    if (Bytes::Serves(t, tile)) return UpdateTileWith<L, Bytes>(t, s, tile, sums);
+    if (Halves::Serves(t, tile)) return UpdateTileWith<L, Halves>(t, s, tile, sums);
   }
   UpdateTileWith<L, WideSlots<L>>(t, s, tile, sums);
 }

@@ -4,6 +4,7 @@
 
 #include "cc/core/passes.h"
 #include "cc/core/quantize.h"
+#include "cc/cpu/block_slots.h"
 #include "cc/cpu/lanes.h"
 
 namespace tf_optim {

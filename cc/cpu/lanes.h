@@ -14,10 +14,19 @@
 #define TF_OPTIM_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
+// Keeps code that seldom runs out of its callers.
+#define TF_OPTIM_RARE inline __attribute__((noinline))
+
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
+template <class Code>
+class BlockSlots;
+
 struct CpuLanes {
+  template <class Code>
+  using NarrowSlots = BlockSlots<Code>;
+
   static constexpr int kSize = kTile;
   static constexpr bool kInPlace = true;
   static constexpr int kRowsAtOnce = 1;
