@@ -115,6 +115,6 @@ def total(values: Scalar) -> Scalar:
 
 
 def assign(variable: tf.Variable, value: Scalar) -> None:
-    is_tensor = isinstance(value, tf.Tensor)
-    value = tf.cast(value, variable.dtype) if is_tensor else tensor(value, variable.dtype)
-    variable.assign(value, read_value=False)
+    if not isinstance(value, tf.Tensor):
+        value = tensor(np.broadcast_to(value, variable.shape), variable.dtype)
+    variable.assign(tf.cast(value, variable.dtype), read_value=False)
