@@ -7,6 +7,7 @@ endif()
 set(tf "${TF_OPTIM_TENSORFLOW_DIR}")
 
 add_library(tf_optim_ops MODULE
+  cc/ops/bundle.cc
   cc/ops/locked_variables.cc cc/ops/nvrtc_search.cc cc/ops/quantize_op.cc cc/ops/step_kernels.cc
   cc/ops/step_ops.cc)
 target_include_directories(tf_optim_ops SYSTEM PRIVATE "${tf}/include")
@@ -26,6 +27,7 @@ if(EXISTS "${tf}/include/xla/ffi/api/ffi.h"
    AND TF_OPTIM_TENSORFLOW_VERSION VERSION_GREATER_EQUAL 2.22)
   set(TF_OPTIM_HAS_XLA true)
   target_sources(tf_optim_ops PRIVATE
+    cc/ops/xla/members.cc
     cc/ops/xla/quantize_handlers.cc cc/ops/xla/step_handlers.cc cc/ops/xla/step_lowering.cc)
   target_include_directories(tf_optim_ops SYSTEM PRIVATE
     "${tf}/include/external/highwayhash"

@@ -23,6 +23,8 @@ class Reader {
     if (arrays_.size() - next_ < count) return false;
     const Shape& shape = arrays_[next_].shape;
     if (shape.size() != 1 || shape[0] != 0) return false;
+    // A vector's sparse gradient with no rows has that shape too.
+    if (count > 1 && arrays_[next_ + 1].shape != Shape{0, 0}) return false;
     next_ += count;
     return true;
   }

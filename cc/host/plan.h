@@ -13,8 +13,8 @@
 //   streams         a setting after that one gives each variable a number for its random bits, in
 //                   place of its id
 //   weights_first   the state starts with all the weights, and the other arrays follow
-//   optional        a gradient of shape [0] is missing. Its variable is left out, or under
-//                   accumulation has a gradient of zeros
+//   optional        a gradient of shape [0] is missing, and a sparse one if its ids have shape
+//                   [0, 0]. Its variable is left out, or under accumulation has a gradient of zeros
 //   coefficients=A,B  the names of the coefficients, which must be those of each variable's rule
 //
 //   average         the variable has a moving average

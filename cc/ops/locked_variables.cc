@@ -1,18 +1,32 @@
 #include "cc/ops/locked_variables.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 
 namespace tf_optim {
+namespace {
+
+// The key of the last variable, if that is a bundle.
+std::optional<uint64_t> KeyOf(const Variables& variables) {
+  if (variables.empty()) return std::nullopt;
+  const tf::tf_shared_lock lock(*variables.back()->mu());
+  const tf::Tensor& value = *variables.back()->tensor();
+  const bool is_key = value.dtype() == kBundleType && value.dims() == 0 && value.IsInitialized();
+  if (!is_key) return std::nullopt;
+  return *static_cast<const uint64_t*>(value.data());
+}
+
+}  // namespace
 
 LockedVariables::~LockedVariables() {
   for (tf::mutex* mutex : locked_) mutex->unlock();
 }
 
 absl::Status LockedVariables::Acquire(tf::OpKernelContext* context, int count) {
-  std::vector<tf::mutex*> mutexes;
   for (int k = 0; k < count; ++k) {
     const tf::Tensor& handles = context->input(k);
     if (handles.dtype() != tf::DT_RESOURCE || handles.dims() > 1) {
@@ -26,17 +40,44 @@ absl::Status LockedVariables::Acquire(tf::OpKernelContext* context, int count) {
             absl::StrCat("state[", size() - 1,
                          "] is not an initialised variable on this device: ", found.message()));
       }
-      mutexes.push_back(variables_.back()->mu());
     }
   }
+  const bool on_cpu = context->device()->attributes().device_type() == tf::DEVICE_CPU;
+  if (const std::optional<uint64_t> key = on_cpu ? KeyOf(variables_) : std::nullopt) {
+    const tf::core::RefCountPtr<tf::Var> bundle = std::move(variables_.back());
+    variables_.pop_back();
+    TF_RETURN_IF_ERROR(AppendMembers(*key, variables_));
+  }
+  return LockAll([](tf::mutex& mutex) { return mutex.lock(), true; });
+}
 
+absl::Status LockedVariables::AcquireMembers(uint64_t key) {
+  TF_RETURN_IF_ERROR(AppendMembers(key, variables_));
+  return LockAll([](tf::mutex& mutex) {
+    for (int attempt = 0; attempt < 3000; ++attempt) {
+      if (mutex.try_lock()) return true;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    return false;
+  });
+}
+
+absl::Status LockedVariables::LockAll(bool (*lock)(tf::mutex&)) {
+  std::vector<tf::mutex*> mutexes;
+  for (const auto& variable : variables_) mutexes.push_back(variable->mu());
   // TensorFlow's own ops also lock in the order of addresses, so no two calls can deadlock.
   std::sort(mutexes.begin(), mutexes.end());
   if (std::adjacent_find(mutexes.begin(), mutexes.end()) != mutexes.end()) {
     return absl::InvalidArgumentError("a variable is listed twice in one call");
   }
-  locked_ = std::move(mutexes);
-  for (tf::mutex* mutex : locked_) mutex->lock();
+  for (tf::mutex* mutex : mutexes) {
+    if (!lock(*mutex)) {
+      return absl::FailedPreconditionError(
+          "a function that XLA compiles uses the optimizer's slots, and also calls a step that was "
+          "traced without XLA. Give it a `tf.function` of the step that is its own");
+    }
+    locked_.push_back(mutex);
+  }
 
   for (int k = 0; k < size(); ++k) {
     if (!variables_[k]->is_initialized || !(*this)[k].IsInitialized()) {

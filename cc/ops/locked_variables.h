@@ -4,9 +4,8 @@
 
 #include <vector>
 
-#include "cc/ops/convert.h"
+#include "cc/ops/bundle.h"
 #include "tensorflow/core/framework/op_kernel.h"
-#include "tensorflow/core/framework/resource_var.h"
 
 namespace tf_optim {
 
@@ -18,14 +17,20 @@ class LockedVariables {
   ~LockedVariables();
 
   // Looks up and locks the variables behind the first `count` inputs, each a handle or a vector
-  // of handles. Fails if a variable is listed twice or has no value.
+  // of handles. The last may be a bundle. Fails if a variable is listed twice or has no value.
   absl::Status Acquire(tf::OpKernelContext* context, int count);
+
+  // Locks a bundle's members from within XLA. That holds locks of its own, which may be these, so
+  // this fails where `Acquire` would wait for ever.
+  absl::Status AcquireMembers(uint64_t key);
 
   int size() const { return static_cast<int>(variables_.size()); }
   tf::Tensor& operator[](int index) const { return *variables_[index]->tensor(); }
 
  private:
-  std::vector<tf::core::RefCountPtr<tf::Var>> variables_;
+  absl::Status LockAll(bool (*lock)(tf::mutex&));
+
+  Variables variables_;
   std::vector<tf::mutex*> locked_;
 };
 

@@ -80,7 +80,7 @@ def test_weights_first_only_moves_the_weights(device, rule):
 @pytest.mark.parametrize("words", ["", "sparse", "sparse lazy"])
 def test_a_missing_gradient_leaves_its_variable_out(device, words):
     plan = f"v1 variables=2 optional\nsgd id=0 average {words}\nsgd id=1"
-    absent = [MISSING] + [np.zeros(0, np.int64)] * 2 * bool(words)
+    absent = [MISSING] + [np.zeros((0, 0), np.int64)] * 2 * bool(words)
     call = descent(plan, filled(4, 1, 4), absent + filled(1), weight_decay=0.5)
     for phase in ("measure", "apply"):
         assert device.run(phase, call)[:, SQUARES].tolist() == [0, 300]

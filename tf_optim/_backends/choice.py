@@ -54,3 +54,16 @@ def _warn(obstacle: Obstacle) -> None:
         cure = cure or 'backend="portable" chooses it with no warning.'
         message = f"tf_optim is using its slower portable backend, because {reason}. {cure}"
         warnings.warn(message, stacklevel=3)
+
+
+def warn_of_native_signatures() -> None:
+    """An export traces each `tf.function` again, but takes a concrete one as it is."""
+    for name, function in compat.signatures_being_saved().items():
+        callees = function.graph.as_graph_def().library.function
+        if any(node.op.startswith("TfOptim") for callee in callees for node in callee.node_def):
+            warnings.warn(
+                f"The signature '{name}' was traced before this export, so it holds tf_optim's "
+                "ops, and loads only where tf_optim is imported. For stock ops, pass the "
+                "`tf.function` itself, with an `input_signature`, in place of its concrete one.",
+                stacklevel=2,
+            )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.framework import auto_control_deps
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model import save_context
 
@@ -38,8 +39,16 @@ def in_export() -> bool:
     return save_context.in_save_context()
 
 
+def signatures_being_saved() -> Mapping[str, Any]:
+    """During an export, its concrete functions by name, once it has worked them out."""
+    frame: Any = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_build_meta_graph_impl":
+        frame = frame.f_back
+    return frame.f_locals["signatures"] if frame and "signature_map" in frame.f_locals else {}
+
+
 def callers(depth: int) -> Iterator[tuple[str, Any]]:
-    """The name and the `self` of each function above the caller, the nearest first."""
+    """The name and the `self` of each function above the caller, nearest first. -1 is all."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back.f_back
     while frame is not None and depth:
@@ -72,6 +81,32 @@ def kinds_of(values: Sequence[Any]) -> tuple[list[Any], list[int]] | None:
     if set(map(type, values)) != {EagerTensor}:
         return None
     return [*map(EagerTensor._shape_tuple, values)], [*map(EagerTensor._datatype_enum, values)]
+
+
+def capture_at_each_call(
+    key: int, handle: Callable[[], tf.Tensor]
+) -> list[tuple[tf.Graph, tf.Tensor]]:
+    """Makes the function that is being traced call `handle` wherever it is itself called.
+
+    Returns the resource's tensor in that function, and then in each open `cond` or `while`.
+    """
+    graphs = [tf.compat.v1.get_default_graph()]
+    while graphs[0].is_control_flow_graph:  # which can only capture what its function has
+        graphs.insert(0, graphs[0].outer_graph)
+    with graphs[0].as_default(), tf.control_dependencies(None):
+        tensor = graphs[0].capture_call_time_value(handle, tf.TensorSpec([], tf.resource), key)
+    graphs[0].function_captures.by_ref_external[key] = handle  # the stock wrapper knows no export
+    return [(graph, graph.capture(tensor)) for graph in graphs]
+
+
+def keep_from_clusters(op: tf.Operation) -> None:
+    """Keeps XLA's auto-clustering from an op. `jit_compile=True` still compiles it."""
+    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))
+
+
+def on_ordering(resolve: Callable[[tf.Operation, Any, Any], bool]) -> None:
+    """`resolve` may add to the resources that an op of any trace reads and writes."""
+    auto_control_deps.register_acd_resource_resolver(resolve)
 
 
 # Variables and replicas

@@ -80,7 +80,8 @@ def combine(gradients: list[Any], take_largest: Sequence[bool]) -> list[Any]:
         if largest:
             combined[k] = tf.reduce_max(context.all_gather(gradient[None], 0), 0)
         else:  # a traced sum joins its terms into one tensor
-            by_dtype.setdefault(gradient.dtype, {})[k] = gradient
+            # TensorFlow would count a tensor that all replicas share only once.
+            by_dtype.setdefault(gradient.dtype, {})[k] = tf.identity(gradient)
     for terms in by_dtype.values():
         for k, total in zip(terms, context.all_reduce("sum", [*terms.values()]), strict=True):
             combined[k] = total

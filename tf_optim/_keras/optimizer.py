@@ -411,6 +411,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             for name, child in compat.tracked(self).items()
             if name not in self._untracked and _holds_none_of(child, own)
         }
+        if exporting and engine.is_traced:
+            choice.warn_of_native_signatures()
         if exporting:  # a traced step captures these too
             children |= {f"setting_{k}": v for k, v in enumerate(engine.setting_variables())}
         name = checkpoints.PREFIX + self._recipe.rule.family

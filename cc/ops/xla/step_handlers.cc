@@ -1,6 +1,7 @@
 // Runs the custom call that step_lowering.cc emits.
 #include "cc/cpu/run.h"
 #include "cc/ops/xla/ffi.h"
+#include "cc/ops/xla/members.h"
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/cuda/run.h"
@@ -27,16 +28,23 @@ ffi::Error Step(Device device, ffi::RemainingArgs arguments, ffi::Result<ffi::An
   return GuardedForXla([&] {
     const int64_t count = static_cast<int64_t>(arguments.size());
     Operands operands;
+    Members members;
     for (int64_t k = 0; k < count; ++k) {
       const auto buffer = arguments.get<ffi::AnyBuffer>(k);
       if (!buffer.has_value()) Refuse("operand ", k, " is not an array");
+      const bool is_key = buffer->element_type() == ffi::DataType::U64 && buffer->size_bytes() == 8;
+      if (std::is_same_v<Device, ffi::ThreadPool> && k == state_count - 1 && is_key) {
+        members.Open(*static_cast<const uint64_t*>(buffer->untyped_data()), operands.state);
+        continue;
+      }
       auto& list = k < state_count             ? operands.state
                    : k < count - setting_count ? operands.inputs
                                                : operands.settings;
       list.push_back(ArrayOf(*buffer));
     }
     const Job job = MakeJob(ParsePlan(plan), apply ? Phase::kApply : Phase::kMeasure, operands);
-    Run(device, job, scratch->untyped_data(), static_cast<Sums*>(sums->untyped_data()));
+    void* space = members.Scratch(job.scratch_bytes, scratch->untyped_data());
+    Run(device, job, space, static_cast<Sums*>(sums->untyped_data()));
   });
 }
 

@@ -2,9 +2,11 @@
 //
 // Operands: the state, the inputs and the settings. Results: the sums, a scratch buffer, and when
 // applying, the state again, each aliased to its operand. step_handlers.cc is the other end.
+// A bundle comes here when a trace that was made without XLA is called from one that is compiled.
+// Its members are unknown until the call runs, so the handler checks the job and finds its scratch.
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
-#include "cc/ops/convert.h"
+#include "cc/ops/bundle.h"
 #include "cc/ops/xla/quantize_lowering.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
@@ -78,13 +80,18 @@ class StepLowering : public tf::XlaOpKernel {
     }
     TF_RETURN_IF_ERROR(RefuseRepeatedState(context));
     Job job;
-    TF_RETURN_IF_ERROR(Guarded([&] { job = MakeJob(ParsePlan(plan_), kPhase, operands); }));
+    const bool bundled = types[state_count_ - 1] == kBundleType;
+    TF_RETURN_IF_ERROR(Guarded([&] {
+      const Plan plan = ParsePlan(plan_);
+      job.id_count = plan.id_count;
+      if (!bundled) job = MakeJob(plan, kPhase, operands);
+    }));
 
     std::vector<xla::Shape> results = {
         xla::ShapeUtil::MakeShapeWithDescendingLayout(xla::F64, {job.id_count, kSumCount}),
         xla::ShapeUtil::MakeShapeWithDescendingLayout(xla::U8, {job.scratch_bytes})};
     const int first_state = static_cast<int>(results.size());
-    const int written = kPhase == Phase::kApply ? state_count_ : 0;
+    const int written = kPhase == Phase::kApply ? state_count_ - bundled : 0;
     std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;
     for (int k = 0; k < written; ++k) {
       results.push_back(shapes[k]);
@@ -97,7 +104,7 @@ class StepLowering : public tf::XlaOpKernel {
         ", state_count = ", state_count_, " : i64, setting_count = ", setting_count_, " : i64}");
     const xla::XlaOp call = xla::CustomCallWithLayout(
         context->builder(), "tf_optim_step", values, xla::ShapeUtil::MakeTupleShape(results),
-        shapes, attributes, /*has_side_effect=*/false, aliases, /*literal=*/nullptr,
+        shapes, attributes, /*has_side_effect=*/bundled, aliases, /*literal=*/nullptr,
         xla::CustomCallSchedule::SCHEDULE_NONE, xla::CustomCallApiVersion::API_VERSION_TYPED_FFI);
 
     context->SetOutput(0, xla::GetTupleElement(call, 0));

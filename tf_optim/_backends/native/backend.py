@@ -17,7 +17,7 @@ from tf_optim._backends.call import (
     Settings,
     SparseRows,
 )
-from tf_optim._backends.native import library
+from tf_optim._backends.native import bundle, library
 from tf_optim._base import compat, scalars
 from tf_optim._state.layout import AVERAGE, Layout
 from tf_optim._state.member import Member
@@ -79,6 +79,7 @@ class NativeRunner:
         self._plain: list[Any] = [(False, member.layout.dtype) for member in batch.members]
         self._latest = self._plain.copy()
         self._gated = any(member.gate is not None for member in batch.members)
+        self._bundles: dict[tuple[int, ...], bundle.Bundle] = {}  # by their members' ids
         self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
@@ -103,13 +104,24 @@ class NativeRunner:
             plan, state = self._eager_plan_and_state(form)
         else:
             plan, weights, arrays = self._plan(members, form, optional=self._accumulates)
-            state = [variable.handle for variable in weights + arrays]
+            state = [variable.handle for variable in weights]
+            is_bundled = self._is_local_cpu and bundle.is_worthwhile(len(arrays))
+            state += [self._bundle(arrays).handle()] if is_bundled else [a.handle for a in arrays]
         values = call.settings
         extras = [values.micro_steps] * self._accumulates + [values.streams] * self._rounds
         settings = [
             scalars.tensor(x) for x in (*values[:COMMON_SETTINGS], *extras, *call.coefficients)
         ]
-        return op(state=state, inputs=inputs, settings=settings, plan=plan)
+        sums = op(state=state, inputs=inputs, settings=settings, plan=plan)
+        if not is_eager and is_bundled:
+            compat.keep_from_clusters(sums.op)
+        return sums
+
+    def _bundle(self, arrays: list[tf.Variable]) -> bundle.Bundle:
+        key = tuple(map(id, arrays))
+        if key not in self._bundles:
+            self._bundles[key] = bundle.Bundle(arrays)
+        return self._bundles[key]
 
     def _inputs(
         self, gradients: Sequence[Gradient], all_members: bool
@@ -119,7 +131,7 @@ class NativeRunner:
             return self._batch.members, gradients, frozenset()
         members, sparse, latest = [], [], self._latest
         inputs: list[tf.Tensor] = []
-        empty = functools.cache(lambda dtype: tf.zeros([0], dtype))
+        empty = functools.cache(lambda dtype: tf.zeros([0, 0] if dtype.is_integer else [0], dtype))
         for k, (member, gradient) in enumerate(zip(self._batch.members, gradients, strict=True)):
             if isinstance(gradient, SparseRows):
                 latest[k] = True, gradient.values.dtype
