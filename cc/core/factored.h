@@ -55,17 +55,18 @@ TF_OPTIM_INLINE const float* LoadOpenGradient(const Tensor& t, const Settings& s
   const float* g = LoadFinalGradient<L>(t, s, tile, out);
   if (t.gate == nullptr) return g;
   Tile part = {};
-  ForEachTileIn(t, offset, offset + size, /*closed_too=*/true, part, [&] {
+  ForEachTileIn(t, offset, offset + size, kTile, /*closed_too=*/true, part, [&] {
     const int lo = static_cast<int>(part.offset - offset);
     L::Each(lo, lo + part.size, [=](int i, int) { out[i] = part.open ? g[i] : 0.0f; });
   });
   return out;
 }
 
-// Writes partial sums of squares, laid out as [segment, outer, inner].
+// Writes partial sums of squares, laid out as [segment, outer, inner]. It takes up to `most` units,
+// if they lie side by side and fit a tile of L, and returns how many it took.
 template <class L>
-TF_OPTIM_STAGE void SumAlongAxis(const Tensor& t, const Settings& s, const Axis& axis,
-                                 int64_t unit) {
+TF_OPTIM_STAGE int64_t SumAlongAxis(const Tensor& t, const Settings& s, const Axis& axis,
+                                    int64_t unit, int64_t most) {
   const int64_t pieces = DivideUp(axis.inner, kTile), segments = Segments(axis);
   const int64_t inner = unit % pieces * kTile;
   const int64_t segment = unit / pieces % segments, outer = unit / pieces / segments;
@@ -75,8 +76,9 @@ TF_OPTIM_STAGE void SumAlongAxis(const Tensor& t, const Settings& s, const Axis&
 
   // Along the last axis a tile holds many positions of one sum, else one position of many sums.
   const bool last_axis = axis.inner == 1;
-  const int width = static_cast<int>(Min<int64_t>(axis.inner - inner, kTile));
-  const int64_t ahead = last_axis ? 0 : kStridedRowsAhead * axis.inner;
+  const int64_t widest = L::kInPlace ? Min<int64_t>(most * kTile, kLongTile) : kTile;
+  const int width = static_cast<int>(Min(axis.inner - inner, widest));
+  const int64_t ahead = width == axis.inner ? 0 : kStridedRowsAhead * axis.inner;
   alignas(64) float storage[L::kSize], sums[L::kSize];
   L::Each(0, width, [&](int i, int) { sums[i] = 0.0f; });
   double total = 0;
@@ -89,12 +91,16 @@ TF_OPTIM_STAGE void SumAlongAxis(const Tensor& t, const Settings& s, const Axis&
     } else {
       L::Each(0, size, [&](int i, int) { sums[i] += g[i] * g[i]; });
     }
-    if (t.last_two_axes) {  // this tile is also one segment of a row
-      const Axis& rows = t.axes[0];
-      const float row_sum = static_cast<float>(L::Total(Dot<L>(g, g, size)));
-      const int64_t index = inner / kTile * rows.outer + outer * axis.length + at;
-      if (L::Leader()) ScratchAt(s, rows.partials)[index] = row_sum;
-    }
+    if (!t.last_two_axes) continue;
+    // Each unit's part of this tile is also one segment of a row.
+    const Axis& rows = t.axes[0];
+    ForEachGroup<L>(Tile{offset, size, inner / kTile, 0, 0, true, true},
+                    [&](const Tile& part, int from) TF_OPTIM_INLINE_LAMBDA {
+                      const float row_sum =
+                          static_cast<float>(L::Total(Dot<L>(g + from, g + from, part.size)));
+                      const int64_t index = part.group * rows.outer + outer * axis.length + at;
+                      if (L::Leader()) ScratchAt(s, rows.partials)[index] = row_sum;
+                    });
   }
   if (last_axis) {
     total = L::Total(total);
@@ -102,6 +108,7 @@ TF_OPTIM_STAGE void SumAlongAxis(const Tensor& t, const Settings& s, const Axis&
   } else {
     L::Write(partial, width, [&](int i, int) { return sums[i]; });
   }
+  return L::kInPlace ? DivideUp(width, kTile) : 1;
 }
 
 // Updates a tile of a moment from the partial sums, and leaves 1 / sqrt(moment) as its factors.

@@ -41,6 +41,7 @@ TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile&
 template <class L>
 TF_OPTIM_STAGE void MeasureTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
   alignas(64) float storage[L::kSize];
+  if (!t.sparse) PrefetchAlone<L>(t.gradient, tile);
   const float* g = LoadRawGradient<L>(t, tile, storage);
   // Cleaning hides an overflow from the squares, and can be why a row is idle.
   if (Cleans(s)) sums.value[kOverflows] += LargestMagnitude<L>(g, tile.size) >= kInfinityBits;

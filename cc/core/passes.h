@@ -40,7 +40,8 @@ TF_OPTIM_INLINE void RunUnits(const Tensor& t, const Settings& s, int64_t first,
         NormaliseAxisFactors<L>(t, s, unit);
       } else if constexpr (kPass == Pass::kAxisSums) {
         const int64_t split = RowSumUnits(t);
-        SumAlongAxis<L>(t, s, AxisOf(t, unit >= split), unit < split ? unit : unit - split);
+        const int64_t own = unit < split ? unit : unit - split;
+        unit += SumAlongAxis<L>(t, s, AxisOf(t, unit >= split), own, last - unit) - 1;
       } else {
         const int64_t split = AxisMomentUnits(t.axes[0]);
         UpdateAxisMoment<L>(s, AxisOf(t, unit >= split), unit < split ? unit : unit - split);

@@ -27,10 +27,10 @@ TF_OPTIM_INLINE uint32_t Absorb(uint32_t key, uint32_t word) { return Mix(key + 
 // pos * kStep, for a position in a tile. A CPU looks it up, which saves a vector multiplication.
 template <class Word, Word kStep>
 struct Multiples {
-  alignas(64) Word table[kTile];
+  alignas(64) Word table[kLongTile];
 
   constexpr Multiples() : table() {
-    for (int pos = 0; pos < kTile; ++pos) table[pos] = static_cast<Word>(Word(pos) * kStep);
+    for (int pos = 0; pos < kLongTile; ++pos) table[pos] = static_cast<Word>(Word(pos) * kStep);
   }
 
   static TF_OPTIM_INLINE Word At(int pos) {
@@ -53,6 +53,13 @@ struct Noise {
 
   TF_OPTIM_INLINE Noise(uint32_t key, uint32_t stream, int64_t offset)
       : first(Absorb(key, stream) + static_cast<uint32_t>(offset) * kGolden) {}
+
+  // For the part of the tile that starts at `pos`.
+  TF_OPTIM_INLINE Noise From(int pos) const {
+    Noise later;
+    later.first = first + static_cast<uint32_t>(pos) * kGolden;
+    return later;
+  }
 
   TF_OPTIM_INLINE uint32_t At(int pos) const {
     return first + Multiples<uint32_t, kGolden>::At(pos);

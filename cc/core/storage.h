@@ -20,6 +20,10 @@ struct Tile {
   bool live;       // false on a lazy variable's idle rows
 };
 
+// Whether L::Blocks has faster codecs, with the same results, for the tiles that fit them.
+template <class L>
+constexpr bool kHasBlocks = false;
+
 TF_OPTIM_INLINE Buffer Float32Buffer(void* data) { return {data, nullptr, DType::kFloat32, true}; }
 
 template <class L, class Codec>
@@ -38,6 +42,21 @@ template <class L, class Codec>
 TF_OPTIM_STAGE void Round16(float* x, int size, Noise noise) {
   L::Each(0, size,
           [=](int i, int pos) { x[i] = Codec::Decode(Codec::Encode(x[i], noise.At(pos))); });
+}
+
+// Calls visit(part, at) for each piece of kTile, such as a group of int8 state, which starts at
+// position `at`.
+template <class L, class Visit>
+TF_OPTIM_INLINE void ForEachGroup(const Tile& tile, Visit&& visit) {
+  if constexpr (L::kInPlace) {
+    Tile part = tile;
+    for (int at = 0; at < tile.size; at += kTile, part.offset += kTile, ++part.group) {
+      part.size = Min(tile.size - at, kTile);
+      visit(part, at);
+    }
+  } else {
+    visit(tile, 0);
+  }
 }
 
 template <class L, class Codec>
@@ -114,10 +133,11 @@ TF_OPTIM_INLINE uint16_t* LoadNarrow(const Buffer& from, const Tile& tile, uint1
     uint16_t* stored = static_cast<uint16_t*>(from.data) + tile.offset;
     if (L::kInPlace) return stored;
     L::Read(stored, tile.size, bits, [](uint16_t value) { return value; });
-  } else if (from.is_signed) {
-    Expand<L, Minifloat<true>>(from, tile, bits);
   } else {
-    Expand<L, Minifloat<false>>(from, tile, bits);
+    ForEachGroup<L>(tile, [&](const Tile& part, int at) TF_OPTIM_INLINE_LAMBDA {
+      if (from.is_signed) return Expand<L, Minifloat<true>>(from, part, bits + at);
+      Expand<L, Minifloat<false>>(from, part, bits + at);
+    });
   }
   return bits;
 }
@@ -129,10 +149,11 @@ TF_OPTIM_INLINE void StoreNarrow(const uint16_t* bits, const Tile& tile, Noise n
     uint16_t* stored = static_cast<uint16_t*>(to.data) + tile.offset;
     if (L::kInPlace && bits == stored) return;
     L::Write(stored, tile.size, [=](int i, int) { return bits[i]; });
-  } else if (to.is_signed) {
-    Compress<L, Minifloat<true>>(bits, tile, noise, to);
   } else {
-    Compress<L, Minifloat<false>>(bits, tile, noise, to);
+    ForEachGroup<L>(tile, [&](const Tile& part, int at) TF_OPTIM_INLINE_LAMBDA {
+      if (to.is_signed) return Compress<L, Minifloat<true>>(bits + at, part, noise.From(at), to);
+      Compress<L, Minifloat<false>>(bits + at, part, noise.From(at), to);
+    });
   }
 }
 
@@ -141,6 +162,12 @@ template <class L>
 TF_OPTIM_INLINE float* LoadSlot(const Buffer& from, const Tile& tile, float* x) {
   if (!kCompiled.narrow_slots || from.dtype == DType::kFloat32) {
     return Load<L>(Float32Buffer(from.data), tile, x);
+  }
+  if constexpr (kHasBlocks<L>) {
+    if (L::Blocks::Fit(tile)) {
+      L::Blocks::Load(from, tile, x);
+      return x;
+    }
   }
   alignas(64) uint16_t storage[L::kSize];
   const uint16_t* bits = LoadNarrow<L>(from, tile, storage);
@@ -161,6 +188,21 @@ TF_OPTIM_INLINE void StoreSlot(const float* x, const Tile& tile, uint32_t key, u
   StoreNarrow<L>(bits, tile, noise, to);
 }
 
+template <class L>
+TF_OPTIM_INLINE void StoreSlots(float* const* values, const Tile& tile, uint32_t key,
+                                const Tensor& t) {
+  if constexpr (kHasBlocks<L>) {
+    bool narrow = false;
+    for (int k = 0; k < t.slot_count; ++k) narrow |= t.slots[k].dtype != DType::kFloat32;
+    if (!narrow) return;
+    if (L::Blocks::Fit(tile)) return L::Blocks::Store(values, tile, key, t);
+  }
+  TF_OPTIM_UNROLL
+  for (int k = 0; k < kMaxSlots; ++k) {
+    if (k < t.slot_count) StoreSlot<L>(values[k], tile, key, kSlotStream, t.slots[k]);
+  }
+}
+
 TF_OPTIM_INLINE int ElementBytes(const Buffer& buffer) {
   return buffer.dtype == DType::kFloat32 ? 4 : buffer.dtype == DType::kUInt8 ? 1 : 2;
 }
@@ -170,6 +212,14 @@ TF_OPTIM_INLINE void PrefetchAhead(const Buffer& from, const Tile& tile) {
   if (tile.ahead == 0) return;
   const int bytes = ElementBytes(from);
   L::Prefetch(from.data, (tile.offset + tile.ahead) * bytes, tile.size * bytes);
+}
+
+// For an array that a pass reads on its own.
+template <class L>
+TF_OPTIM_INLINE void PrefetchAlone(const Buffer& from, const Tile& tile) {
+  if constexpr (L::kInPlace) {
+    if (tile.ahead == 0) L::PrefetchStream(from, tile);
+  }
 }
 
 template <class L>

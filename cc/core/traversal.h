@@ -7,10 +7,15 @@
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-// How far ahead scattered memory is requested. On sequential memory the hardware does better:
-// requesting it two tiles ahead took Adam from 1.13 to 1.28 times a streaming loop.
-constexpr int64_t kWidestPrefetchedStrip = 4 * kTile;
+// How far ahead scattered rows are requested.
 constexpr int64_t kIdsAhead = 4;
+
+// Long tiles pay where arithmetic sets the pace, and need all their arrays to be prefetched, since
+// the hardware does that well only if they take short turns. See Note [Steady prefetching].
+TF_OPTIM_INLINE bool TakesLongTiles(const Tensor& t) {
+  return t.slot_count > 0 && t.slots[0].dtype != DType::kFloat32 && !t.factored &&
+         t.accumulator == nullptr && (!t.has_average || t.average.dtype == DType::kBFloat16);
+}
 
 // The last run of the stretch, from `run` on, whose gates are all open or all closed.
 TF_OPTIM_INLINE int64_t LastRunLike(const float* gates, int64_t run, int64_t runs) {
@@ -22,8 +27,8 @@ TF_OPTIM_INLINE int64_t LastRunLike(const float* gates, int64_t run, int64_t run
 // Sets the offset, size, group and `open` of `tile` for each tile of elements [begin, end) in turn,
 // and calls visit().
 template <class Visit>
-TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, bool closed_too,
-                                   Tile& tile, Visit&& visit) {
+TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, int longest,
+                                   bool closed_too, Tile& tile, Visit&& visit) {
   const Geometry& m = t.geometry;
   const bool uncut = m.run == kEndlessRun;
   int64_t row = uncut || begin < m.cols ? 0 : begin / m.cols;
@@ -41,9 +46,9 @@ TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, 
     ++run;
     const int64_t run_end = Min(run * m.run, m.cols);
     const int64_t stop = uncut ? end : Min(at + run_end - col, end);
-    for (; at < stop && (tile.open || closed_too); at += kTile, ++tile.group) {
+    for (; at < stop && (tile.open || closed_too); at += longest, tile.group += longest / kTile) {
       tile.offset = at;
-      tile.size = static_cast<int>(Min<int64_t>(stop - at, kTile));
+      tile.size = static_cast<int>(Min<int64_t>(stop - at, longest));
       visit();
     }
     at = stop;
@@ -55,26 +60,40 @@ TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, 
   }
 }
 
-// Like ForEachTileIn for rows [first, last) of a gated matrix, but down each strip of neighbouring
-// blocks before across. A CPU's prefetcher follows that constant stride. With 90% of the blocks
-// closed, a bare loop in this order took 0.6 of the time that it took row by row.
+// Like ForEachTileIn for rows [first, last) of a gated matrix. The rows of a band of blocks have
+// the same tiles, so it finds them once. Where they leave gaps, each requests the next but one.
 template <class Visit>
 TF_OPTIM_INLINE void ForEachTileByStrips(const Tensor& t, int64_t first, int64_t last,
-                                         bool closed_too, Tile& tile, Visit&& visit) {
+                                         bool closed_too, Visit&& visit) {
+  constexpr int kStripsAtOnce = 32, kTilesAhead = 2;
   const Geometry& m = t.geometry;
   for (int64_t top = first, bottom; top < last; top = bottom) {
-    const int64_t band = top / m.block_rows;
-    const float* gates = t.gate + band * m.runs;
-    bottom = Min((band + 1) * m.block_rows, last);
-    for (int64_t run = 0, next; run < m.runs; run = next) {
-      next = LastRunLike(gates, run, m.runs) + 1;
-      if (gates[run] == 0 && !closed_too) continue;
-      const int64_t left = run * m.run, right = Min(next * m.run, m.cols);
-      tile.ahead = right - left <= kWidestPrefetchedStrip ? 2 * m.cols : 0;
-      for (int64_t row = top; row < bottom; ++row) {
-        ForEachTileIn(t, row * m.cols + left, row * m.cols + right, closed_too, tile, visit);
+    bottom = Min((top / m.block_rows + 1) * m.block_rows, last);
+    Tile strips[kStripsAtOnce];
+    int count = 0;
+    const auto walk_down = [&] {
+      int64_t covered = 0;
+      for (int k = 0; k < count; ++k) covered += strips[k].size;
+      for (int k = 0; k < count && covered < m.cols; ++k) {
+        const int later = k + kTilesAhead;
+        strips[k].ahead = strips[later % count].offset + later / count * m.cols - strips[k].offset;
       }
-    }
+      for (int64_t row = top; row < bottom; ++row) {
+        for (Tile* tile = strips; tile < strips + count; ++tile) {
+          visit(*tile);
+          tile->offset += m.cols;
+          tile->group += m.runs * m.groups_per_run;
+        }
+      }
+      count = 0;
+    };
+    Tile found = {};
+    found.live = true;
+    ForEachTileIn(t, top * m.cols, (top + 1) * m.cols, kTile, closed_too, found, [&] {
+      strips[count++] = found;
+      if (count == kStripsAtOnce) walk_down();
+    });
+    walk_down();
   }
 }
 
@@ -137,12 +156,12 @@ TF_OPTIM_INLINE void ForEachTile(const Tensor& t, const Settings& s, Pass pass, 
   // An update clears a closed block's accumulator, and the first one starts its average.
   const bool closed_too =
       pass == Pass::kUpdate && (t.accumulator != nullptr || (t.has_average && s.first_update));
+  if constexpr (L::kInPlace) {
+    if (t.by_strips) return ForEachTileByStrips(t, first, last, closed_too, visit);
+  }
+  const int longest = L::kInPlace && pass == Pass::kUpdate && TakesLongTiles(t) ? kLongTile : kTile;
   Tile tile = {};
   tile.live = true;
-  if constexpr (L::kInPlace) {
-    if (t.by_strips)
-      return ForEachTileByStrips(t, first, last, closed_too, tile, [&] { visit(tile); });
-  }
   for (int64_t unit = first; unit < last; ++unit) {
     int64_t begin, end;
     if (by == Traversal::kRanges) {
@@ -164,7 +183,7 @@ TF_OPTIM_INLINE void ForEachTile(const Tensor& t, const Settings& s, Pass pass, 
       const int64_t later = ids[Min(unit + kIdsAhead, t.listed.count - 1)];
       tile.ahead = later > id && later < t.rows ? (later - id) * t.row_size : 0;
     }
-    ForEachTileIn(t, begin, end, closed_too, tile, [&]() TF_OPTIM_STAGE_LAMBDA {
+    ForEachTileIn(t, begin, end, longest, closed_too, tile, [&]() TF_OPTIM_STAGE_LAMBDA {
       advance_to(tile.offset);
       tile.cursor = cursor;
       visit(tile);

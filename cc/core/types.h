@@ -13,6 +13,8 @@ namespace tf_optim {
 // Elements that pass through the stages of a step together. It is also the largest group of int8
 // state that shares a range, which makes it part of the stored format.
 constexpr int kTile = 256;
+// A CPU joins neighbouring tiles up to this size, to spend less on starting and ending each stage.
+constexpr int kLongTile = 4 * kTile;
 constexpr int kMaxSlots = 3;
 constexpr int kMaxCoefficients = 8;
 

@@ -4,21 +4,50 @@
 
 #include "cc/core/factored.h"
 #include "cc/core/rules.h"
-#include "cc/core/slots.h"
 
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-template <class L, class R, class Slots>
-TF_OPTIM_STAGE void ApplyRule(const Settings& s, int size, const float* g, float scale, float* p,
-                              Slots& slots) {
+// A tile of each slot, in float32.
+struct SlotTiles {
+  float* values[kMaxSlots];
+};
+
+// Whether the rule's loop also prefetches, and adds up the squares of the gradient. A CPU has time
+// for that while it waits for the slots, or for a division.
+template <class L, class R>
+constexpr bool kLoopSums = L::kInPlace && R::kSlots > 0;
+
+// Scales the gradient, decays the weights and applies the rule, in one loop. Returns the sum of the
+// squares of `g` if kLoopSums, and otherwise NaN.
+template <class L, class R>
+TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile, const float* g,
+                               float scale, float* p, const SlotTiles slots) {
   R rule = MakeRule<R>(s);
   rule.Prepare(s);
-  // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
-  if (L::kInPlace && rule.Branches()) {
-    slots.Step(rule, size, g, scale, p, s.decay);
+  const float decay = s.decay;
+  const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
+  const auto step = [=](int i, int) TF_OPTIM_INLINE_LAMBDA {
+    float slot[kMaxSlots] = {};
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.values[k][i];
+    const float gradient = g[i];
+    float weight = p[i];
+    weight -= FromBits(BitsOf(weight * decay) & decays);
+    rule.Step(gradient * scale, weight, slot);
+    p[i] = weight;
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < R::kSlots; ++k) slots.values[k][i] = slot[k];
+    return gradient * gradient;
+  };
+  if constexpr (kLoopSums<L, R>) {
+    const typename L::Cursors cursors(t, tile);
+    // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
+    if (rule.Branches()) return L::Sum(tile.size, step, cursors);
+    return L::Sum(tile.size, step, cursors);
   } else {
-    slots.Step(rule, size, g, scale, p, s.decay);
+    L::Each(0, tile.size, step);
+    return FromBits(kMagnitudeMask);
   }
 }
 
@@ -33,14 +62,10 @@ template <class L>
 TF_OPTIM_INLINE void AdvanceAverage(const Tensor& t, const Settings& s, const Tile& tile,
                                     const float* p, Request<L>& request) {
   const float rate = s.average_rate;
-  if (L::kInPlace && t.average.dtype == DType::kBFloat16 && rate != 1 && !s.overwrite) {
-    // The usual narrow case takes one loop in place of three.
-    PrefetchAhead<L>(t.average, tile);
-    uint16_t* stored = static_cast<uint16_t*>(t.average.data) + tile.offset;
-    const Noise noise(s.key, kAverageStream, tile.offset);
-    return L::Write(stored, tile.size, [=](int i, int pos) {
-      return BFloat16::Encode(Approach(BFloat16::Decode(stored[pos]), p[i], rate), noise.At(pos));
-    });
+  if constexpr (kHasBlocks<L>) {
+    if (t.average.dtype == DType::kBFloat16 && rate != 1 && !s.overwrite && L::Blocks::Fit(tile)) {
+      return L::Blocks::Average(p, rate, tile, s.key, t.average);
+    }
   }
   alignas(64) float storage[L::kSize];
   float* average = request.Take(t.average, tile, storage);
@@ -109,10 +134,10 @@ struct UpdateRequests {
   }
 };
 
-template <class L, class Slots>
-TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Tile& tile,
-                                   Sums& sums) {
+template <class L>
+TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
   alignas(64) float gradient_storage[L::kSize], weight_storage[L::kSize];
+  alignas(64) float slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;
 
   if (kCompiled.sparse && t.sparse) GatherRows<L>(t, tile, gradient_storage);
@@ -121,14 +146,20 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   const float* g = gradient_storage;
   if (!t.sparse) g = requests.gradient.Take(t.gradient, tile, gradient_storage);
   float* stored_p = requests.weight.Take(t.weight, tile, weight_storage);
-  Slots slots;
-  slots.Load(t, s, tile, requests.slots);
+  SlotTiles slots;
+  TF_OPTIM_UNROLL
+  for (int k = 0; k < kMaxSlots; ++k) {
+    slots.values[k] = slot_storage[k];
+    if (k >= t.slot_count) continue;
+    PrefetchAhead<L>(t.slots[k], tile);
+    slots.values[k] = requests.slots[k].TakeSlot(t.slots[k], tile, slot_storage[k]);
+  }
 
   g = Condition<L>(s, g, size, gradient_storage);
   g = AddAccumulated<L>(t, tile, requests.accumulator, g, s.micro_step_weight, gradient_storage);
   ClearAccumulator<L>(t, tile);
   // Where the rule's loop can be the first to read the gradient, it is. It then waits for all its
-  // arrays at once, and the norm finds the gradient in the cache.
+  // arrays at once.
   const bool reshaped = s.clip_value != 0 || t.factored;
   if (reshaped) {
     sums.value[kSquares] += Dot<L>(g, g, size);
@@ -145,13 +176,16 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
     p = weight_storage;
     L::Each(0, size, [=](int i, int) { p[i] = stored_p[i]; });
   }
+  float squares = FromBits(kMagnitudeMask);
   Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
-    ApplyRule<L, typename decltype(tag)::Type>(s, size, g, reshaped ? 1.0f : s.clip_scale, p,
-                                               slots);
+    using R = typename decltype(tag)::Type;
+    squares = ApplyRule<L, R>(t, s, tile, g, reshaped ? 1.0f : s.clip_scale, p, slots);
   });
-  if (!reshaped) sums.value[kSquares] += Dot<L>(g, g, size);
+  if (!reshaped) {
+    sums.value[kSquares] += MagnitudeOf(squares) < kInfinityBits ? squares : Dot<L>(g, g, size);
+  }
 
-  slots.Store(t, s, tile);
+  StoreSlots<L>(slots.values, tile, s.key, t);
   if (s.moving) Store<L>(p, tile, s.key, kWeightStream, t.weight);
   if (!t.has_average) return;
   // The average follows the weights as they are stored.
@@ -161,17 +195,6 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
     p = Load<L>(t.weight, tile, weight_storage);
   }
   AdvanceAverage<L>(t, s, tile, p, requests.average);
-}
-
-template <class L>
-TF_OPTIM_INLINE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
-  if constexpr (L::kInPlace) {
-    using Bytes = typename L::template NarrowSlots<uint8_t>;
-    using Halves = typename L::template NarrowSlots<uint16_t>;
-    if (Bytes::Serves(t, tile)) return UpdateTileWith<L, Bytes>(t, s, tile, sums);
-    if (Halves::Serves(t, tile)) return UpdateTileWith<L, Halves>(t, s, tile, sums);
-  }
-  UpdateTileWith<L, WideSlots<L>>(t, s, tile, sums);
 }
 
 }  // namespace TF_OPTIM_TARGET

@@ -27,6 +27,15 @@ class BlockNoise {
     return Narrow(Words(a) + (words_[0] >> 16), Words(b) + (words_[1] >> 16));
   }
 
+  // BFloat16::Encode.
+  TF_OPTIM_INLINE Halves RoundWithCare(Floats a, Floats b) const {
+    const auto add = [](Floats x, Words noise) TF_OPTIM_INLINE_LAMBDA {
+      const SignedWords magnitude = SignedWords(Words(x) & kMagnitudeMask);
+      return Words(x) + (noise >> 16 & Words(magnitude < int32_t{BFloat16::kLargest}));
+    };
+    return Narrow(add(a, words_[0]), add(b, words_[1]));
+  }
+
   // Noise::LowAt.
   TF_OPTIM_INLINE Halves Low() const { return Narrow(words_[0] << 16, words_[1] << 16); }
 
@@ -41,55 +50,55 @@ class BlockNoise {
   Words words_[2];
 };
 
-// The extreme non-zero magnitudes of some blocks of bfloat16.
+// A slot that cannot be negative skips this. If it has a sign bit all the same, as a NaN may, that
+// shows as a magnitude beyond the largest.
+template <bool kSigned>
+TF_OPTIM_INLINE Halves Magnitudes(Halves bits) {
+  return kSigned ? bits & 0x7fff : bits;
+}
+
+// The extreme non-zero magnitudes of some blocks of bfloat16, or 0 if there is none.
 class Extremes {
  public:
-  TF_OPTIM_INLINE void Include(Halves bits) {
-    const Halves magnitude = bits & 0x7fff;
-    highest_ = Max(highest_, SignedHalves(magnitude));
-    lowest_ = Min(lowest_, SignedHalves(magnitude + kOffset));
+  TF_OPTIM_INLINE void Include(Halves magnitudes) {
+    highest_ = Max(highest_, magnitudes);
+    below_lowest_ = Min(below_lowest_, magnitudes - 1);  // zeros wrap around, out of the minimum
   }
 
-  TF_OPTIM_INLINE int Highest() const { return ~Least(~highest_); }
-  TF_OPTIM_INLINE int Lowest() const { return (Least(lowest_) - kOffset) & 0xffff; }
+  TF_OPTIM_INLINE int Highest() const { return 0xffff - Least(~highest_); }
+  TF_OPTIM_INLINE int Lowest() const { return (Least(below_lowest_) + 1) & 0xffff; }
 
  private:
-  static constexpr int16_t kOffset = 0x7fff;  // wraps all but zero around, to negative numbers
-
-  SignedHalves highest_ = {};
-  SignedHalves lowest_ = SignedHalves{} + kOffset;
+  Halves highest_ = {};
+  Halves below_lowest_ = ~Halves{};
 };
 
 // Minifloat, with each code in the upper byte of a half.
+template <bool kSigned>
 class BlockMinifloat {
  public:
-  BlockMinifloat() = default;
+  using Codec = Minifloat<kSigned>;
 
-  TF_OPTIM_INLINE explicit BlockMinifloat(int16_t range) {
-    const auto codec = Minifloat<true>::Unpack(range);  // which is the same without a sign
-    const auto scales = codec.GetScales();
-    origin_ = Halves{} + scales.origin;
-    gain_ = Halves{} + scales.gain;
-    drop_ = 8 - codec.shift;
-  }
+  TF_OPTIM_INLINE explicit BlockMinifloat(Codec codec)
+      : origin_(Halves{} + codec.GetScales().origin),
+        gain_(Halves{} + codec.GetScales().gain),
+        drop_(8 - codec.shift) {}
 
-  TF_OPTIM_INLINE Halves Decode(Halves bytes, bool is_signed) const {
-    const Halves code = is_signed ? bytes & 0x7fff : bytes, steps = code >> drop_;
+  TF_OPTIM_INLINE Halves Decode(Halves bytes) const {
+    const Halves code = Magnitudes<kSigned>(bytes), steps = code >> drop_;
     return WherePositive(steps + origin_, steps) | (bytes ^ code);
   }
 
   // For a group of which Suits holds. `noise` has 8 bits.
-  TF_OPTIM_INLINE Halves Encode(Halves bits, Halves noise, bool is_signed) const {
-    const Halves magnitude = bits & 0x7fff;
-    const Halves code = SubtractOrZero(magnitude, origin_) * gain_ + noise;
-    return is_signed ? code | (bits ^ magnitude) : code;
+  TF_OPTIM_INLINE Halves Encode(Halves bits, Halves noise) const {
+    const Halves magnitude = Magnitudes<kSigned>(bits);
+    return (SubtractOrZero(magnitude, origin_) * gain_ + noise) | (bits ^ magnitude);
   }
 
   // Whether no value has to be lowered to the largest code, or raised to the smallest.
-  template <bool kSigned>
-  static TF_OPTIM_INLINE bool Suits(Minifloat<kSigned> codec, int lowest, int highest) {
-    return highest <= codec.kLargest &&
-           (kSigned || highest == 0 || lowest >> codec.shift > codec.base);
+  static TF_OPTIM_INLINE bool Suits(Codec codec, int lowest, int highest) {
+    return (highest <= Codec::kLargest) &
+           (kSigned | (highest == 0) | (lowest >> codec.shift > codec.base));
   }
 
  private:

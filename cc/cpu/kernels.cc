@@ -4,8 +4,11 @@
 
 #include "cc/core/passes.h"
 #include "cc/core/quantize.h"
-#include "cc/cpu/block_slots.h"
 #include "cc/cpu/lanes.h"
+
+#if TF_OPTIM_VECTOR_BYTES > 0
+#include "cc/cpu/blocks.h"
+#endif
 
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {

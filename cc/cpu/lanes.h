@@ -4,8 +4,8 @@
 #ifndef TF_OPTIM_CPU_LANES_H_
 #define TF_OPTIM_CPU_LANES_H_
 
-#include "cc/core/target.h"
-#include "cc/core/types.h"
+#include "cc/cpu/prefetch.h"
+#include "cc/cpu/vectors.h"
 
 // Arrays in a tile loop either are the same or do not overlap.
 #ifdef __clang__
@@ -14,20 +14,16 @@
 #define TF_OPTIM_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-// Keeps code that seldom runs out of its callers.
-#define TF_OPTIM_RARE inline __attribute__((noinline))
-
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-template <class Code>
-class BlockSlots;
+class CpuBlocks;
 
 struct CpuLanes {
-  template <class Code>
-  using NarrowSlots = BlockSlots<Code>;
+  using Blocks = CpuBlocks;
+  using Cursors = RuleCursors;
 
-  static constexpr int kSize = kTile;
+  static constexpr int kSize = kLongTile;
   static constexpr bool kInPlace = true;
   static constexpr int kRowsAtOnce = 1;
 
@@ -54,19 +50,27 @@ struct CpuLanes {
     Each(0, size, [=](int i, int) { target[i] = encode(i, i); });
   }
 
+  struct NoCursors {
+    TF_OPTIM_INLINE void Turn() {}
+  };
+
   // Sixteen running sums, whatever the vector width, so that all instruction sets agree.
-  template <class F>
-  static TF_OPTIM_INLINE float Sum(int size, F&& f) {
+  template <class F, class Ahead = NoCursors>
+  static TF_OPTIM_INLINE float Sum(int size, F&& f, Ahead ahead = {}) {
     constexpr int kWidth = 16;
+    static_assert(kWidth == kSlowTurn);
     float sums[kWidth] = {};
     int at = 0;
     for (; at + kWidth <= size; at += kWidth) {
+      ahead.Turn();
+      TF_OPTIM_INDEPENDENT
 #pragma GCC unroll 1
       for (int k = 0; k < kWidth; ++k) sums[k] += f(at + k, at + k);
     }
     for (int k = 0; k < 8; ++k) sums[k] += sums[k + 8];
     for (int k = 0; k < 4; ++k) sums[k] += sums[k + 4];
     float total = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    TF_OPTIM_INDEPENDENT
     for (; at < size; ++at) total += f(at, at);
     return total;
   }
@@ -79,13 +83,17 @@ struct CpuLanes {
   static TF_OPTIM_INLINE bool Leader() { return true; }
 
   static TF_OPTIM_INLINE void Prefetch(const void* base, int64_t offset, int bytes) {
-    constexpr int kCacheLine = 64;
     const uintptr_t first = reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset);
-    for (int at = 0; at < bytes; at += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(first + at));
-    }
+    for (int at = 0; at < bytes; at += kCacheLine) PrefetchLine(first + at);
+  }
+
+  static TF_OPTIM_INLINE void PrefetchStream(const Buffer& from, const Tile& tile) {
+    PrefetchPages(AddressOf(from, tile.offset), AddressOf(from, tile.offset + tile.size));
   }
 };
+
+template <>
+constexpr bool kHasBlocks<CpuLanes> = TF_OPTIM_VECTOR_BYTES > 0;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

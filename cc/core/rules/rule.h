@@ -47,7 +47,10 @@ struct Rule {
 };
 
 // Moves a running mean towards x. `rate` is 1 - beta, which float32 holds more exactly than beta.
-TF_OPTIM_INLINE float Approach(float mean, float x, float rate) { return mean + (x - mean) * rate; }
+template <class Value>
+TF_OPTIM_INLINE Value Approach(Value mean, Value x, float rate) {
+  return mean + (x - mean) * rate;
+}
 
 // The same for a divisor with no epsilon beside it. At rate 1 Approach can cancel a small x to 0.
 TF_OPTIM_INLINE float ApproachPositive(float mean, float x, float rate) {
