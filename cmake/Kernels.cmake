@@ -1,7 +1,7 @@
 # tf_optim_core: planning, validation and the CPU kernels. It needs neither TensorFlow nor Python.
 add_library(tf_optim_core STATIC
   cc/host/array.cc cc/host/bind.cc cc/host/job.cc cc/host/plan.cc cc/host/quantize.cc
-  cc/cpu/dispatch.cc cc/cpu/parallel.cc cc/cpu/run.cc)
+  cc/host/scalars.cc cc/cpu/dispatch.cc cc/cpu/parallel.cc cc/cpu/run.cc)
 target_compile_options(tf_optim_core PRIVATE -Wall -Wextra)
 target_link_libraries(tf_optim_core PUBLIC Threads::Threads)
 

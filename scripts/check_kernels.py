@@ -88,7 +88,8 @@ def check(program: Any, arrays: int, toolchain: Any) -> list[str]:
     compiled = program.compile(toolchain)
     seconds = time.thread_time() - start
     registers = int(re.findall(r"(\d+) registers", compiled.log)[0])
-    stack, spilled = map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", compiled.log))
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log)
+    stack, spilled = (max(map(int, column)) for column in zip(*frames, strict=True))
     name = f"sm_{toolchain.architecture} {program.description}"
     print(f"{registers:4} registers {program.entry_bytes:4} B entry {seconds:4.1f} s  {name}")
     faults = ["warning"] * ("warning" in compiled.log) + ["spills"] * bool(spilled)

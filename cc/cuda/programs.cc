@@ -7,7 +7,7 @@
 namespace tf_optim::cuda {
 namespace {
 
-constexpr const char* kKindNames[] = {"sweep", "totals", "quantize"};
+constexpr const char* kKindNames[] = {"sweep", "totals", "quantize", "scalars"};
 constexpr const char* kPassNames[] = {"measure",      "axis sums",  "axis moments",
                                       "axis factors", "statistics", "update"};
 

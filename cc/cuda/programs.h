@@ -9,7 +9,7 @@ namespace tf_optim::cuda {
 
 // One kernel, before it is compiled.
 struct Program {
-  enum Kind { kSweep, kTotals, kQuantize };  // the files in cc/cuda/kernels
+  enum Kind { kSweep, kTotals, kQuantize, kScalars };  // the files in cc/cuda/kernels
 
   Kind kind;
   Pass pass = {};

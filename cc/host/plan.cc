@@ -1,11 +1,10 @@
 #include "cc/host/plan.h"
 
 #include <algorithm>
-#include <charconv>
 #include <type_traits>
 
 #include "cc/core/rules.h"
-#include "cc/host/array.h"
+#include "cc/host/words.h"
 
 namespace tf_optim {
 namespace {
@@ -13,22 +12,8 @@ namespace {
 constexpr int64_t kMaxIds = 1 << 24;
 constexpr int64_t kMaxNumber = 0xffffffff;
 
-// Removes and returns the text before the first `separator`, or all of it.
-std::string_view Take(std::string_view& text, char separator) {
-  const size_t end = std::min(text.find(separator), text.size());
-  const std::string_view head = text.substr(0, end);
-  text.remove_prefix(std::min(end + 1, text.size()));
-  return head;
-}
-
 int64_t Number(std::string_view key, std::string_view text, int64_t lowest, int64_t highest) {
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size() || value < lowest ||
-      value > highest) {
-    Refuse("plan: ", key, " needs an integer from ", lowest, " to ", highest, ", got '", text, "'");
-  }
-  return value;
+  return NumberIn("plan", key, text, lowest, highest);
 }
 
 Pair NumberPair(std::string_view key, std::string_view text, int64_t lowest) {

@@ -1,6 +1,7 @@
 // The CPU and GPU kernels of the step ops.
 #include "cc/ops/devices.h"
 #include "cc/ops/locked_variables.h"
+#include "cc/ops/scalars_kernel.h"
 
 namespace tf_optim {
 namespace {
@@ -73,7 +74,9 @@ REGISTER_KERNEL_BUILDER(Name("TfOptimMeasure").Device(tf::DEVICE_CPU),
                         StepKernel<OnCpu, Phase::kMeasure>);
 REGISTER_KERNEL_BUILDER(Name("TfOptimApply").Device(tf::DEVICE_CPU),
                         StepKernel<OnCpu, Phase::kApply>);
+REGISTER_KERNEL_BUILDER(Name("TfOptimScalars").Device(tf::DEVICE_CPU), ScalarsKernel<OnCpu>);
 #ifdef TF_OPTIM_CUDA
+REGISTER_KERNEL_BUILDER(Name("TfOptimScalars").Device(tf::DEVICE_GPU), ScalarsKernel<OnGpu>);
 REGISTER_KERNEL_BUILDER(Name("TfOptimMeasure").Device(tf::DEVICE_GPU).HostMemory("state"),
                         StepKernel<OnGpu, Phase::kMeasure>);
 REGISTER_KERNEL_BUILDER(Name("TfOptimApply").Device(tf::DEVICE_GPU).HostMemory("state"),

@@ -1,5 +1,6 @@
-// The definitions of the two ops of a step. cc/host/plan.h and cc/host/job.h describe their inputs.
+// The definitions of the ops of a step. cc/host/plan.h and cc/host/job.h describe their inputs.
 #include "cc/ops/convert.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -11,6 +12,15 @@ absl::Status SumsShape(tf::shape_inference::InferenceContext* context) {
   TF_RETURN_IF_ERROR(context->GetAttr("plan", &plan));
   return Guarded(
       [&] { context->set_output(0, context->Matrix(ParsePlan(plan).id_count, int{kSumCount})); });
+}
+
+absl::Status ScalarsShapes(tf::shape_inference::InferenceContext* context) {
+  std::vector<tf::PartialTensorShape> shapes;
+  TF_RETURN_IF_ERROR(context->GetAttr("shapes", &shapes));
+  if (static_cast<int>(shapes.size()) != context->num_outputs()) {
+    return absl::InvalidArgumentError("there must be as many shapes as outputs");
+  }
+  return tf::shape_inference::ExplicitShapes(context);
 }
 
 }  // namespace
@@ -33,5 +43,15 @@ TF_OPTIM_REGISTER_STEP_OP("TfOptimMeasure")
 
 TF_OPTIM_REGISTER_STEP_OP("TfOptimApply")
     .Doc("Skips, accumulates or applies the gradients of all the given variables, in place.");
+
+REGISTER_OP("TfOptimScalars")
+    .Input("inputs: Tin")
+    .Output("outputs: Tout")
+    .Attr("program: string")
+    .Attr("Tin: list({double, float, int64, bool}) >= 1")
+    .Attr("Tout: list({double, float, int64, bool}) >= 1")
+    .Attr("shapes: list(shape)")
+    .SetShapeFn(ScalarsShapes)
+    .Doc("Runs the small arithmetic around a step. cc/host/scalars.h describes the program.");
 
 }  // namespace tf_optim

@@ -84,7 +84,9 @@ inline void DefineGpuCompile(py::module_& module) {
              py::arg("plan"), py::arg("state"), py::arg("inputs"), py::arg("settings"));
   module.def(
       "common_programs",
-      [] { return std::vector<Program>{{Program::kTotals}, {Program::kQuantize}}; },
+      [] {
+        return std::vector<Program>{{Program::kTotals}, {Program::kQuantize}, {Program::kScalars}};
+      },
       "The kernels that are the same for every plan.");
 }
 

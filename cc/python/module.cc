@@ -7,6 +7,7 @@
 #include "cc/cpu/run.h"
 #include "cc/python/host_arrays.h"
 #include "cc/python/quantize.h"
+#include "cc/python/scalars.h"
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/python/gpu_call.h"
@@ -102,12 +103,14 @@ PYBIND11_MODULE(tf_optim_kernels, module) {
   DefineStep<Phase::kMeasure>(module, "measure", "Returns sums over the gradients.");
   DefineStep<Phase::kApply>(module, "apply", "Updates the state in place, and returns the sums.");
   DefineQuantize(module);
+  DefineScalars(module);
   module.def("stream", &StreamArrays, "Adds `source` to each target: a yardstick for memory speed.",
              py::arg("source"), py::arg("targets"), py::kw_only(), py::arg("threads") = 1);
 #ifdef TF_OPTIM_CUDA
   py::module_ gpu = module.def_submodule("cuda", "The CUDA kernels, on arrays with DLPack.");
   DefineGpuCalls(gpu);
   DefineGpuQuantize(gpu);
+  DefineGpuScalars(gpu);
   DefineGpuCompile(gpu);
 #endif
 }

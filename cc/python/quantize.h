@@ -6,9 +6,8 @@
 #include "cc/python/host_arrays.h"
 
 #ifdef TF_OPTIM_CUDA
-#include "cc/cuda/device.h"
 #include "cc/cuda/quantize.h"
-#include "cc/python/dlpack.h"
+#include "cc/python/one_gpu.h"
 #endif
 
 namespace tf_optim {
@@ -40,22 +39,10 @@ inline void DefineQuantize(py::module_& module) {
 #ifdef TF_OPTIM_CUDA
 inline void QuantizeOnGpu(const QuantizeFormat& format, const py::object& x, const py::object& y,
                           const py::object& emax, const py::object& count, uintptr_t stream) {
-  std::vector<py::object> capsules;
-  std::vector<Array> arrays;
-  for (const py::object& object : {x, y, emax, count}) {
-    arrays.push_back(dlpack::ArrayIn(capsules.emplace_back(dlpack::Export(object, stream))));
-  }
+  OneGpu gpu(stream);
+  const std::vector<Array> arrays = gpu.Borrow({x, y, emax, count});
   const QuantizeCall call = BindQuantize(format, arrays[0], arrays[1], arrays[2], arrays[3]);
-  if (call.size == 0) return;
-  const std::optional<int> device = cuda::DeviceOf(call.source);
-  for (const Array& array : arrays) {
-    if (!device || cuda::DeviceOf(array.data) != device) Refuse("all arrays must be on one GPU");
-  }
-  const py::gil_scoped_release release;
-  CUctx_st* context = cuda::PrimaryContext(*device);
-  cuda::CheckStream(reinterpret_cast<void*>(stream), context);
-  const cuda::ScopedContext current(context);
-  cuda::Quantize(call, reinterpret_cast<void*>(stream));
+  if (call.size > 0) gpu.Run([&](CUctx_st*, void* on) { cuda::Quantize(call, on); });
 }
 
 inline void DefineGpuQuantize(py::module_& module) {

@@ -29,7 +29,7 @@ class Ops:
     def __getattr__(self, name):
         def op(*positional, **arguments):
             result = getattr(self.real, name)(*positional, **arguments)
-            if not result.device.endswith(GPU[1:]):
+            if not tf.nest.flatten(result)[0].device.endswith(GPU[1:]):
                 return result
             self.calls.append((name, arguments))
             return self.fault(name, arguments, result)
@@ -189,6 +189,16 @@ def test_wrong_rounding_is_found(ops):
         assert choice.choose("auto", GPU, tf.float32).name == "portable"
 
 
+def test_wrong_scalars_are_found_before_a_traced_step(ops):
+    def spoil_the_last(name, arguments, result):
+        return [*result[:-1], result[-1] * (1 + 1e-9)] if name == "tf_optim_scalars" else result
+
+    ops.fault, optimizer = spoil_the_last, tf_optim.SGD(0.5)
+    with pytest.warns(UserWarning, match="arithmetic of a step's scalars differs"):
+        [weights] = train(optimizer, [tf.ones_like], wrap=tf.function)
+    assert optimizer.active_backend == "portable" and np.all(weights.numpy() == 0.5)
+
+
 def test_rounding_runs_on_the_device_that_it_was_chosen_for():
     with tf.device(GPU):
         x = tf.ones(4)
@@ -245,7 +255,7 @@ def test_the_check_needs_neither_eager_execution_nor_keras_3():
         model.train_on_batch(np.ones((4, 2)), np.ones(4))
         print(model.optimizer.active_backend, guarded._check.cache_info().currsize)
     """
-    assert run_python(code).split() == ["native", "3"]
+    assert run_python(code).split() == ["native", "4"]
 
 
 @needs_xla

@@ -21,12 +21,12 @@ def imported_symbols():
     return [line.split()[-1] for line in listing.splitlines()]
 
 
-@pytest.mark.parametrize("op", ["TfOptimMeasure", "TfOptimApply"])
+@pytest.mark.parametrize("op", ["TfOptimMeasure", "TfOptimApply", "TfOptimScalars"])
 def test_gpu_kernels_are_registered(op):
     # XLA registers its kernels when it first compiles something.
     tf.function(lambda x: x + 1, jit_compile=True)(tf.constant(1.0))
     by_device = {k.device_type: k for k in kernels.get_registered_kernels_for_op(op).kernel}
-    assert list(by_device["GPU"].host_memory_arg) == ["state"]
+    assert list(by_device["GPU"].host_memory_arg) == ["state"] * (op != "TfOptimScalars")
     if tf.test.is_built_with_cuda():
         assert ("XLA_GPU_JIT" in by_device) == BUILD["xla"]
     else:  # tensorflow-cpu has no such device to list kernels for, but the library still names it

@@ -67,13 +67,16 @@ class Call(NamedTuple):
 
 
 class Runner(Protocol):
-    """A backend, prepared for one batch. Both methods return float64 [size, SUM_COUNT]."""
+    """A backend, prepared for one batch. A pass returns float64 [size, SUM_COUNT]."""
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         """Changes nothing, and fails on any gradient on which `apply` would."""
 
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         """Does what `call.settings.action` says. Only the SQUARES column is meaningful."""
+
+    def condensed(self, values: Sequence[Any]) -> list[Any]:
+        """The same scalars, from fewer ops if it knows a way. Call it on the batch's device."""
 
 
 class Obstacle(NamedTuple):

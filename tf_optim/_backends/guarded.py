@@ -3,15 +3,17 @@
 import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_optim._backends.call import Backend, Batch, Call, Gradient, Obstacle, Runner, SparseRows
-from tf_optim._backends.native import specimens
+from tf_optim._backends.native import condense, specimens
 from tf_optim._base import compat
 from tf_optim._state.layout import AVERAGE
 
 _CURE = "`tf-optim doctor` says more."
+Trial: TypeAlias = Callable[[str, bool], str | None]  # like `Specimen.fault`
 
 
 def local_gpu(device: str) -> str | None:
@@ -21,10 +23,10 @@ def local_gpu(device: str) -> str | None:
 
 
 @functools.cache
-def _check(specimen: specimens.Specimen | None, gpu: str, compiled: bool) -> Obstacle | None:
+def _check(specimen: specimens.Specimen | Trial, gpu: str, compiled: bool) -> Obstacle | None:
     def fault() -> str | None:
         with compat.eager_mode():
-            return (specimen.fault if specimen else specimens.rounding_fault)(gpu, compiled)
+            return (specimen if callable(specimen) else specimen.fault)(gpu, compiled)
 
     # A new thread is outside any graph, tape or strategy that the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
@@ -48,10 +50,9 @@ class GuardedBackend:
         self._gpu, self._portable, self._warn = gpu, portable, warn
         self.current, self.name = native, native.name
         self.failure: Obstacle | None = None
-        self.check(None)
+        self.check(specimens.rounding_fault)  # which also shows that the driver and NVRTC work
 
-    def check(self, specimen: specimens.Specimen | None) -> None:
-        """None is the kernel that rounds, which also shows that the driver and NVRTC work."""
+    def check(self, specimen: specimens.Specimen | Trial) -> None:
         if self.failure is None:
             self.failure = _check(specimen, self._gpu, compat.in_xla())
             if self.failure:
@@ -77,6 +78,9 @@ class GuardedRunner:
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         return self._runner(gradients, call).apply(gradients, call)
 
+    def condensed(self, values: Sequence[Any]) -> list[Any]:
+        return self._current().condensed(values)
+
     def _runner(self, gradients: Sequence[Gradient], call: Call) -> Runner:
         for member, gradient in zip(self._batch.members, gradients, strict=True):
             values = gradient.values if isinstance(gradient, SparseRows) else gradient
@@ -87,6 +91,11 @@ class GuardedRunner:
                 if 0 not in layout.shape and (dtype is not None or layout.accumulates):
                     self._guard.check(specimens.Specimen.like(layout, dtype, sparse, averaged))
                 self._seen.add(kind)
+        return self._current()
+
+    def _current(self) -> Runner:
+        if condense.is_due():
+            self._guard.check(specimens.scalars_fault)
         backend = self._guard.current
         if backend.name not in self._runners:
             self._runners[backend.name] = backend.prepare(self._batch)

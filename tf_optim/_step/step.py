@@ -234,6 +234,8 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
         pair for turn in turns for pair in turn.entries_after(has_run, accepted, decision.closing)
     ]
 
+    amounts: list[tuple[tf.Variable, Any]] = []
+
     def on_update(variable: tf.Variable, value: Scalar) -> None:
         if updated is not False:
             kept = value if updated is True else select(updated, value, scalars.read(variable))
@@ -242,7 +244,7 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     def add(name: str, condition: Any) -> None:
         if condition is not False:
             amount = 1 if condition is True else tf.cast(condition, counters[name].dtype)
-            counters[name].assign_add(amount, read_value=False)
+            amounts.append((counters[name], amount))
 
     add(ITERATIONS, updated)
     add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
@@ -257,5 +259,17 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     dynamic = shared.scaling and shared.scaling.dynamic
     if dynamic and not replicas.is_bystander(dynamic.scale):
         writes += dynamic.after(scalars.tensor(decision.finite, tf.bool))
-    for variable, value in writes:
+    values = _condensed(amounts + writes, turns if shared.hooks is None else [])
+    for (variable, _), amount in zip(amounts, values, strict=False):
+        variable.assign_add(amount, read_value=False)
+    for (variable, _), value in zip(writes, values[len(amounts) :], strict=True):
         scalars.assign(variable, value)
+
+
+def _condensed(pairs: list[tuple[tf.Variable, Scalar]], turns: list[Turn]) -> list[Scalar]:
+    """The values in their variables' dtypes, from as few ops as the first backend can manage."""
+    values = [tf.cast(x, v.dtype) if isinstance(x, tf.Tensor) else x for v, x in pairs]
+    if not turns or tf.executing_eagerly():
+        return values
+    with tf.device(turns[0].bucket.batch.device):
+        return turns[0].bucket.runner()[1].condensed(values)

@@ -1,6 +1,7 @@
 // Runs the custom call that step_lowering.cc emits.
 #include "cc/cpu/run.h"
 #include "cc/ops/xla/ffi.h"
+#include "cc/ops/xla/scalars_handler.h"
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/cuda/run.h"
@@ -56,11 +57,17 @@ auto BindStep() {
 
 XLA_FFI_DEFINE_HANDLER(kStepOnHost, Step<ffi::ThreadPool>, BindStep<ffi::ThreadPool>());
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), "tf_optim_step", "Host", kStepOnHost);
+XLA_FFI_DEFINE_HANDLER(kScalarsOnHost, scalars_handler::Handle<ffi::ThreadPool>,
+                       scalars_handler::Bind<ffi::ThreadPool>());
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), "tf_optim_scalars", "Host", kScalarsOnHost);
 
 #ifdef TF_OPTIM_CUDA
 XLA_FFI_DEFINE_HANDLER(kStepOnCuda, Step<CUstream_st*>,
                        BindStep<ffi::PlatformStream<CUstream_st*>>());
 XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), "tf_optim_step", "CUDA", kStepOnCuda);
+XLA_FFI_DEFINE_HANDLER(kScalarsOnCuda, scalars_handler::Handle<CUstream_st*>,
+                       scalars_handler::Bind<ffi::PlatformStream<CUstream_st*>>());
+XLA_FFI_REGISTER_HANDLER(ffi::GetXlaFfiApi(), "tf_optim_scalars", "CUDA", kScalarsOnCuda);
 #endif
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "absl/strings/str_replace.h"
 #include "cc/ops/convert.h"
 #include "cc/ops/xla/quantize_lowering.h"
+#include "cc/ops/xla/scalars_lowering.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
@@ -130,6 +131,7 @@ class StepLowering : public tf::XlaOpKernel {
 // Only devices that have a handler get a lowering.
 #define TF_OPTIM_REGISTER_LOWERINGS(device)                                              \
   REGISTER_XLA_OP(Name("TfOptimQuantize").Device(device), QuantizeLowering);             \
+  REGISTER_XLA_OP(Name("TfOptimScalars").Device(device), ScalarsLowering);               \
   REGISTER_XLA_OP(Name("TfOptimMeasure").Device(device), StepLowering<Phase::kMeasure>); \
   REGISTER_XLA_OP(Name("TfOptimApply").Device(device), StepLowering<Phase::kApply>)
 

@@ -17,7 +17,7 @@ from tf_optim._backends.call import (
     Settings,
     SparseRows,
 )
-from tf_optim._backends.native import library
+from tf_optim._backends.native import condense, library
 from tf_optim._base import compat, scalars
 from tf_optim._state.layout import AVERAGE, Layout
 from tf_optim._state.member import Member
@@ -95,6 +95,9 @@ class NativeRunner:
             call = call._replace(settings=settings)
         return self._run(library.load().ops.tf_optim_apply, gradients, call)
 
+    def condensed(self, values: Sequence[Any]) -> list[Any]:
+        return condense.condensed(values)
+
     def _run(self, op: Any, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         is_eager = tf.executing_eagerly()
         members, inputs, sparse = self._inputs(gradients, all_members=is_eager or self._accumulates)
@@ -109,7 +112,7 @@ class NativeRunner:
         settings = [
             scalars.tensor(x) for x in (*values[:COMMON_SETTINGS], *extras, *call.coefficients)
         ]
-        return op(state=state, inputs=inputs, settings=settings, plan=plan)
+        return op(state=state, inputs=inputs, settings=self.condensed(settings), plan=plan)
 
     def _inputs(
         self, gradients: Sequence[Gradient], all_members: bool

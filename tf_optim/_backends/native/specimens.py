@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._backends.call import ACCUMULATE, SQUARES, UPDATE, Settings
-from tf_optim._backends.native import backend, library
+from tf_optim._backends.native import backend, condense, library
 from tf_optim._state.layout import AVERAGE, WEIGHT, ArraySpec, Layout
 
 CPU = "/CPU:0"
@@ -157,3 +157,28 @@ def rounding_fault(device: str, compiled: bool) -> str | None:
     pairs = zip(_on(device, compiled, calls), _on(CPU, False, calls), strict=True)
     same = all(actual.tobytes() == expected.tobytes() for actual, expected in pairs)
     return None if same else "rounding to a simulated format differs from the CPU's"
+
+
+def scalars_fault(device: str, compiled: bool) -> str | None:
+    """The same for the kernel of TfOptimScalars, against the stock ops that it stands in for."""
+    x, y = np.random.default_rng(0).uniform(0.5, 2, (2, 300))
+
+    def results(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        ops, whole, narrow = tf.raw_ops, tf.cast(x * 9, tf.int64), tf.cast(x, tf.float32)
+        unary = "Sqrt Exp Log Cos Sinh Asinh Floor Abs IsFinite"
+        binary = "AddV2 Sub Mul RealDiv FloorMod Pow Minimum Maximum Less LessEqual Equal NotEqual"
+        values = [getattr(ops, name)(x=x) for name in unary.split()]
+        values += [getattr(ops, name)(x=x, y=y) for name in binary.split()]
+        values += [tf.reduce_sum(x), tf.reduce_min(x), tf.reduce_max(whole), narrow * 3]
+        values += [tf.where(x < y, whole * whole, whole + 1), tf.cast(whole >= 9, tf.float64)]
+        for _ in range(40):  # more than one launch holds
+            y = y[::-1] * 0.5 + x
+        return [*values, y]
+
+    with tf.device(CPU):
+        expected = results(tf.constant(x), tf.constant(y))
+    with tf.device(device):
+        run = tf.function(lambda x, y: condense.condensed(results(x, y)), autograph=False)
+        pairs = zip(run(tf.constant(x), tf.constant(y)), expected, strict=True)
+        same = all(np.allclose(actual, wanted, 1e-12, 1e-12) for actual, wanted in pairs)
+    return None if same else "the arithmetic of a step's scalars differs from the CPU's"

@@ -1,6 +1,7 @@
 """The two calls of a step, in stock ops."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -41,6 +42,9 @@ class PortableRunner:
 
         with tf.control_dependencies(check_inputs(batch, gradients)):
             return act([batch], call, update, lambda: accumulate(batch, gradients, call))[0]
+
+    def condensed(self, values: Sequence[Any]) -> list[Any]:
+        return list(values)
 
 
 def act(
