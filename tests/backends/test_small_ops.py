@@ -54,7 +54,7 @@ def in_floats(x, y):
 def in_float64(x, y):
     functions = tf.sqrt, tf.math.rsqrt, tf.exp, tf.math.log, tf.cos, tf.sinh, tf.asinh
     results = [*(f(x) for f in functions), x**y, x**0.5, x**2, x % y, tf.cast(x * 9, tf.int64)]
-    return results + [tf.sqrt(-x), tf.math.log(x * 0)]
+    return [*results, tf.sqrt(-x), tf.math.log(x * 0)]
 
 
 def rearranged(x, v):

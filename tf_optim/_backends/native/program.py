@@ -5,13 +5,14 @@ broadcast values, and none of that costs the program a line.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 Cells: TypeAlias = np.ndarray
 
 MAX_COUNT, MAX_CELLS = 0xFFFF, 1 << 24
+_ORDERS: tuple[Literal["C", "F"], ...] = "C", "F"
 
 
 class Program:
@@ -53,10 +54,10 @@ class Program:
             numbers = [x for operand in operands for x in (int(operand), 0)]
             return self._append(operation, dtype, 1, numbers).reshape(())
         wide = np.broadcast_arrays(*operands)
-        runs = {order: list(_runs([x.ravel(order) for x in wide])) for order in ("C", "F")}  # type: ignore[call-overload]
+        runs = {order: list(_runs([x.ravel(order) for x in wide])) for order in _ORDERS}
         order = min(runs, key=lambda order: len(runs[order]))
         parts = [self._append(operation, dtype, *run) for run in runs[order]]
-        return np.concatenate(parts).reshape(wide[0].shape, order=order)  # type: ignore[call-overload]
+        return np.concatenate(parts).reshape(wide[0].shape, order=order)
 
     def fold(self, operation: str, dtype: str, rows: Cells) -> Cells:
         """Reduces each row of a matrix."""
