@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from scripts import count_launches
-from tests.harness import needs_xla
+from tests import table
+from tests.harness import CheckedRun, needs_xla
 from tf_optim._backends.native import condense, library, specimens, translation
 
 # What scripts/count_launches.py gives for release a180c68, on the front end that has the fewer.
@@ -106,6 +107,14 @@ def test_a_long_chain_and_its_control_dependencies():
 def test_a_step_has_at_most_half_the_launches_of_the_release(front_end, name):
     nodes = count_launches.optimised_graph(count_launches.CASES[name](front_end))
     assert 0 < count_launches.launches(nodes).total() <= RELEASED[name] / 2
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "YellowFin"])
+def test_a_traced_run_with_micro_steps_and_a_skip_follows_the_oracle(name):
+    batches = table.batches(8)
+    batches[1][2][0] = np.nan
+    run = CheckedRun(name, table.weights(), mode="graph", **table.options_for(name)).train(batches)
+    assert (run.oracle.iterations, run.oracle.skipped_steps) == (2, 1)
 
 
 @pytest.mark.parametrize(

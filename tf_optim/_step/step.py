@@ -249,8 +249,8 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     add(ITERATIONS, updated)
     add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
     if shared.options.micro_steps > 1:
-        add(MICRO_STEP, accepted)
-        on_update(counters[MICRO_STEP], 0.0)
+        taken = scalars.read(counters[MICRO_STEP]) + select(accepted, 1.0, 0.0)
+        writes.append((counters[MICRO_STEP], select(updated, 0.0, taken)))
     on_update(counters[GRAD_NORM], _total(sums)[calls.SQUARES] ** 0.5)
     for recipe, tuner in shared.tuners.items():
         tuned = next((turn.tuned for turn in turns if turn.bucket.terms.recipe == recipe), {})
