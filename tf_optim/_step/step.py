@@ -132,7 +132,7 @@ def _total(sums: Sequence[tf.Tensor]) -> Scalar:
 
 def _has_run(sums: Sequence[tf.Tensor]) -> Any:
     """XLA orders by data alone, and would otherwise go on after a call that fails."""
-    return ~(_total(sums)[calls.SQUARES] < 0) if sums and compat.in_xla() else True
+    return ~(_total(sums)[calls.SQUARES] < 0) if sums else True
 
 
 def _decide(
@@ -147,7 +147,7 @@ def _decide(
     total: Scalar = _total(list(measured.values())) if shared.guarded or limit else None
     if shared.guarded:
         accepted = both(accepted, scalars.is_finite(total[calls.SQUARES]))
-    else:
+    elif compat.in_xla():
         accepted = both(accepted, _has_run(list(measured.values())))
     if scaling is not None and (scaling.dynamic or scaling.finite is not None):
         finite = both(
@@ -227,7 +227,7 @@ def _apply(made: dict[Turn, Call], shared: Shared) -> list[tf.Tensor]:
 
 def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], shared: Shared) -> None:
     counters = shared.counters
-    has_run = _has_run(sums)
+    has_run = tf.executing_eagerly() or _has_run(sums)  # a compiled caller may share any trace
     accepted = both(decision.accepted, has_run)
     updated = both(accepted, decision.closing)
     writes = [
