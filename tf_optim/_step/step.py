@@ -247,7 +247,8 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
             amounts.append((counters[name], amount))
 
     add(ITERATIONS, updated)
-    add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
+    if decision.accepted is not True:
+        add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
     if shared.options.micro_steps > 1:
         taken = scalars.read(counters[MICRO_STEP]) + select(accepted, 1.0, 0.0)
         writes.append((counters[MICRO_STEP], select(updated, 0.0, taken)))
