@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "cc/ops/bundle.h"
 #include "cc/ops/xla/quantize_lowering.h"
+#include "cc/ops/xla/scalars_lowering.h"
 #include "tensorflow/compiler/tf2xla/shape_util.h"
 #include "tensorflow/compiler/tf2xla/xla_op_kernel.h"
 #include "tensorflow/compiler/tf2xla/xla_op_registry.h"
@@ -79,7 +80,7 @@ class StepLowering : public tf::XlaOpKernel {
       list.push_back(ArrayOf(nullptr, types[k], shape));
     }
     TF_RETURN_IF_ERROR(RefuseRepeatedState(context));
-    Job job;
+    Job job{};
     const bool bundled = types[state_count_ - 1] == kBundleType;
     TF_RETURN_IF_ERROR(Guarded([&] {
       const Plan plan = ParsePlan(plan_);
@@ -137,6 +138,7 @@ class StepLowering : public tf::XlaOpKernel {
 // Only devices that have a handler get a lowering.
 #define TF_OPTIM_REGISTER_LOWERINGS(device)                                              \
   REGISTER_XLA_OP(Name("TfOptimQuantize").Device(device), QuantizeLowering);             \
+  REGISTER_XLA_OP(Name("TfOptimScalars").Device(device), ScalarsLowering);               \
   REGISTER_XLA_OP(Name("TfOptimMeasure").Device(device), StepLowering<Phase::kMeasure>); \
   REGISTER_XLA_OP(Name("TfOptimApply").Device(device), StepLowering<Phase::kApply>)
 
