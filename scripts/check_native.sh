@@ -63,7 +63,7 @@ check_memory() (
   while read -r setting; do export "${setting?}"; done <"$BUILD/emulation.txt"
   export ASAN_OPTIONS=detect_leaks=0 TF_OPTIM_TEST_EMULATED=1
   EMULATED_GENERAL=1 sanitized memory address,undefined libasan.so ON \
-    tests/kernels/test_{cpu,gpu,plan_words,quantize,scalars}.py
+    tests/kernels/test_{blocks,cpu,gpu,plan_words,quantize,scalars}.py
   python tests/kernels/emulation/build.py "$BUILD/emulation" -Og >/dev/null
   sanitized memory address,undefined libasan.so ON tests/kernels/test_specialised.py
 )

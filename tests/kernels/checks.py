@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.kernels import arrays
-from tests.kernels.cases import RATE, Case
+from tests.kernels.cases import RATE, RULES, Case
 from tests.oracle import Oracle
 
 CLIP_SCALE = 5  # its position among the settings
@@ -11,6 +11,9 @@ CLIP_NORM = 3.0
 
 # A GPU adds Adafactor's sums in another order, and has its own powf.
 INEXACT_ON_A_GPU = ("adafactor", "ftrl_power")
+
+# A signed slot, an unsigned one, and both in each order and with a third.
+SLOT_ARRANGEMENTS = ("lion", "adagrad", "adam", "rmsprop_momentum", "amsgrad")
 
 
 def _oracle_for(case):
@@ -91,6 +94,46 @@ def identical(devices, case):
         )
         for other in others:
             assert_same_bits(other, first, case.plan)
+
+
+def lone_call(rule, size, slots, average):
+    """An update of one vector, from zeros."""
+    state = [np.zeros(size, np.float32)]
+    for _ in RULES[rule].slots:
+        state.append(np.zeros(size, slots))
+        state += [np.zeros(-(-size // 256), np.int16)] * (slots == np.uint8)
+    state += [np.zeros(size, average)] if average else []
+    plan = f"v1 variables=1 seed=5\n{rule} id=0" + " average" * bool(average)
+    settings = arrays.common_settings(rate=RATE, average_rate=0.25) + RULES[rule].coefficients(1)
+    return arrays.Call(plan, state, [np.zeros(size, np.float32)], settings)
+
+
+def _awkward_gradients(rng, size):
+    """Groups of every spread that int8 tells apart, then ones that its quick encoder hands on."""
+    for spread in (0.1, 1, 2.5, 6, 20):
+        yield rng.choice([-1, 0, 1, 1], size) * np.exp(rng.uniform(-spread, spread, size))
+    for odd in (0.0, 1e-18, 1e19, 3.39e38, np.inf, np.nan, -np.nan):
+        values = rng.normal(size=size) * (np.arange(size) >= 256)
+        values[rng.integers(size - 1, size=2)] = odd
+        yield values
+
+
+def blocks_against_elements(device, rule, slots):
+    """A tile is taken by blocks only if its size is a multiple of 32. Dropping a last element that
+    stays zero so sends all the others through the general codecs, and changes no group's range.
+    """
+    rng = np.random.default_rng(0)
+    for size in (32, 256 + 64, 1024):
+        for gradient in _awkward_gradients(rng, size):
+            calls = [lone_call(rule, n, slots, arrays.BFLOAT16) for n in (size, size - 1)]
+            for step in (1, 2, 3):
+                for call in calls:
+                    call.inputs[0][: size - 1] = np.roll(gradient[:-1], step)
+                    call.settings[1][...] = step
+                    device.run("apply", call)
+                for k, (whole, cut) in enumerate(zip(*(c.state for c in calls), strict=True)):
+                    label = f"array {k} of size {size}, step {step}"
+                    np.testing.assert_array_equal(whole[: cut.size], cut, label)
 
 
 def gpu_against_cpu(rule, seed, **options):

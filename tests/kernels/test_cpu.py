@@ -37,6 +37,14 @@ def test_threads_give_the_same_bits(rule):
         checks.identical(devices, Case(rule, seed, narrow=seed > 0, shapes=shapes))
 
 
+def test_threads_give_the_same_bits_on_many_small_factored_variables():
+    """One thread takes a whole variable through its passes, unless there are many threads."""
+    shapes = [(130, 140)] * 12 + [(0, 5), (7, 3)]
+    for seed in range(2):
+        case = Case("adafactor_momentum", seed, narrow=seed > 0, shapes=shapes)
+        checks.identical([Cpu(threads=count) for count in (16, 1, 2)], case)
+
+
 @pytest.mark.parametrize(
     "ids, order, message",
     [
