@@ -64,6 +64,12 @@ def as_float64(value):
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value).astype(np.float64)
 
 
+def along_rows(moment, shape):
+    """A row-wise moment at its variable's shape, as the oracle keeps it."""
+    moment = as_float64(moment)
+    return np.broadcast_to(moment.reshape(moment.shape + (1,) * (len(shape) - moment.ndim)), shape)
+
+
 def assert_close(actual, expected, tolerance=2e-5, slack=0.0, label=""):
     """Within `tolerance` of the array's largest element, plus `slack` for each element."""
     actual, expected = as_float64(actual), as_float64(expected)
@@ -217,7 +223,9 @@ class CheckedRun(Run):
 
         for name, expected in parameter.slots.items():
             spacing = SPACING[arrays[name].dtype.name]
-            parameter.slots[name] = follow(name, state[name], expected, spacing * abs(expected))
+            parameter.slots[name] = follow(
+                name, along_rows(state[name], np.shape(expected)), expected, spacing * abs(expected)
+            )
         spacing, size = SPACING[tf.as_dtype(variable.dtype).name], abs(parameter.weights)
         if parameter.average is not None:
             # Each of the weight and the average is rounded, and may then be copied to the other.

@@ -20,11 +20,12 @@ TF_OPTIM_INLINE void RunUnits(const Tensor& t, const Settings& s, int64_t first,
     });
   } else if constexpr (kPass == Pass::kUpdate) {
     if (!updating && (s.action == Action::kSkip || t.accumulator == nullptr)) return;
+    CurrentRow row = {};
     ForEachTile<L>(t, s, kPass, first, last, [&](const Tile& tile) TF_OPTIM_STAGE_LAMBDA {
       if (!tile.open || !tile.live) {
         if (updating) UpdateIdleTile<L>(t, s, tile);
       } else if (updating) {
-        UpdateTile<L>(t, s, tile, sums);
+        UpdateTile<L>(t, s, tile, row, sums);
       } else {
         AccumulateTile<L>(t, s, tile);
       }

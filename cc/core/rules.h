@@ -9,6 +9,7 @@
 #include "cc/core/rules/ftrl.h"
 #include "cc/core/rules/lion.h"
 #include "cc/core/rules/rmsprop.h"
+#include "cc/core/rules/rowwise.h"
 #include "cc/core/rules/sgd.h"
 #include "cc/core/rules/yellowfin.h"
 
@@ -43,7 +44,9 @@ struct RuleList {
 using Rules = RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
                        Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>,
                        RmsProp<true, false>, RmsProp<true, true>, Adafactor<true, false>,
-                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>>;
+                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>,
+                       Rowwise<Adam<false>>, Rowwise<Adam<true>>, Rowwise<Adagrad>,
+                       Rowwise<RmsProp<false, false>>, Rowwise<RmsProp<false, true>>>;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

@@ -14,6 +14,7 @@ namespace tf_optim {
 // state that shares a range, which makes it part of the stored format.
 constexpr int kTile = 256;
 constexpr int kMaxSlots = 3;
+constexpr int kMaxRowMoments = 2;
 constexpr int kMaxCoefficients = 8;
 
 enum class DType : uint8_t {
@@ -120,6 +121,7 @@ struct Tensor {
   Buffer gradient;
   Buffer slots[kMaxSlots];
   Buffer average;
+  float* row_moments[kMaxRowMoments];  // of a row-wise rule
   float* accumulator;
   uint8_t* marks;  // rows that an earlier micro-step listed
   const float* gate;
@@ -133,6 +135,7 @@ struct Tensor {
   int32_t id;  // selects the settings, the row of sums and the random bits
   uint8_t rule;
   uint8_t slot_count;
+  uint8_t row_moment_count;
   Traversal measure_by;
   Traversal update_by;
   bool sparse;

@@ -3,6 +3,7 @@
 #define TF_OPTIM_CORE_UPDATE_H_
 
 #include "cc/core/factored.h"
+#include "cc/core/rows.h"
 #include "cc/core/rules.h"
 
 namespace tf_optim {
@@ -50,9 +51,10 @@ struct NarrowSlots {
 
 // Scales the gradient, decays the weights and applies the rule, in one loop.
 template <class L, class R, class Slots>
-TF_OPTIM_STAGE void ApplyRule(const Settings& s, int size, const float* g, float scale, float* p,
-                              const Slots& slots) {
+TF_OPTIM_STAGE void ApplyRule(const Settings& s, const RowMoments& row, int size, const float* g,
+                              float scale, float* p, const Slots& slots) {
   R rule = MakeRule<R>(s);
+  if constexpr (R::kRowSlots != 0) rule.row = row;
   rule.Prepare(s);
   const float decay = s.decay;
   const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
@@ -155,7 +157,7 @@ struct UpdateRequests {
 
 template <class L, class Slots>
 TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Tile& tile,
-                                   Sums& sums) {
+                                   CurrentRow& row, Sums& sums) {
   alignas(64) float gradient_storage[L::kSize], weight_storage[L::kSize];
   alignas(64) typename Slots::Stored slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;
@@ -178,9 +180,10 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
   ClearAccumulator<L>(t, tile);
   // Where the rule's loop can be the first to read the gradient, it is. It then waits for all its
   // arrays at once, and the norm finds the gradient in the cache.
-  const bool reshaped = s.clip_value != 0 || t.factored;
+  const bool reshaped = s.clip_value != 0 || t.factored || t.row_moment_count > 0;
+  double squares = 0;
   if (reshaped) {
-    sums.value[kSquares] += Dot<L>(g, g, size);
+    sums.value[kSquares] += squares = Dot<L>(g, g, size);
     g = Clip<L>(s, g, size, gradient_storage);
   }
   if (kCompiled.factored && t.factored) {
@@ -195,8 +198,12 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
     L::Each(0, size, [=](int i, int) { p[i] = stored_p[i]; });
   }
   Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
-    ApplyRule<L, typename decltype(tag)::Type>(s, size, g, reshaped ? 1.0f : s.clip_scale, p,
-                                               slots);
+    using R = typename decltype(tag)::Type;
+    if constexpr (R::kRowSlots != 0) {
+      if (s.clip_value != 0 || s.clip_scale != 1) squares = Dot<L>(g, g, size);
+      EnterRow<L, R>(t, s, tile, squares, row);
+    }
+    ApplyRule<L, R>(s, row.moments, size, g, reshaped ? 1.0f : s.clip_scale, p, slots);
   });
   if (!reshaped) sums.value[kSquares] += Dot<L>(g, g, size);
 
@@ -216,13 +223,14 @@ TF_OPTIM_STAGE void UpdateTileWith(const Tensor& t, const Settings& s, const Til
 }
 
 template <class L>
-TF_OPTIM_INLINE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
+TF_OPTIM_INLINE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile,
+                                CurrentRow& row, Sums& sums) {
   if constexpr (L::kInPlace) {
     bool narrow = t.slot_count > 0;
     for (int k = 0; k < t.slot_count; ++k) narrow &= t.slots[k].dtype != DType::kFloat32;
-    if (narrow) return UpdateTileWith<L, NarrowSlots<L>>(t, s, tile, sums);
+    if (narrow) return UpdateTileWith<L, NarrowSlots<L>>(t, s, tile, row, sums);
   }
-  UpdateTileWith<L, WideSlots<L>>(t, s, tile, sums);
+  UpdateTileWith<L, WideSlots<L>>(t, s, tile, row, sums);
 }
 
 }  // namespace TF_OPTIM_TARGET

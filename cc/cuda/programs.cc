@@ -38,6 +38,7 @@ Signature SignatureOf(const Tensor& t, Pass pass) {
   s.rule = t.rule;
   s.weight = t.weight.dtype;
   s.slot_count = t.slot_count;
+  s.row_moment_count = t.row_moment_count;
   for (int k = 0; k < t.slot_count; ++k) {
     s.slots[k] = t.slots[k].dtype;
     s.signed_slots[k] = t.slots[k].is_signed;

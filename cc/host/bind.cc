@@ -71,10 +71,14 @@ int64_t Extent(const Shape& shape, size_t begin, size_t end) {
   return ElementCount(Shape(shape.begin() + begin, shape.begin() + end));
 }
 
+bool HasRows(const VariablePlan& plan) {
+  return plan.packed_gate || plan.lazy || plan.rule.row_slots != 0;
+}
+
 // tf_optim/_state/geometry.py makes the same cuts.
 Geometry CutIntoRuns(const Tensor& t, const VariablePlan& plan, const Shape& shape) {
   Geometry m = {};
-  m.cols = plan.gate_block ? shape.back() : plan.packed_gate || plan.lazy ? t.row_size : t.size;
+  m.cols = plan.gate_block ? shape.back() : HasRows(plan) ? t.row_size : t.size;
   m.cols = std::max<int64_t>(m.cols, 1);
   m.run = plan.gate_block ? std::min((*plan.gate_block)[1], m.cols) : m.cols;
   m.runs = DivideUp(m.cols, m.run);
@@ -85,8 +89,14 @@ Geometry CutIntoRuns(const Tensor& t, const VariablePlan& plan, const Shape& sha
 
 void BindSlots(const VariablePlan& plan, const Shape& shape, Reader& state, Tensor& t) {
   const Geometry& m = t.geometry;
-  t.slot_count = static_cast<uint8_t>(plan.rule.slots);
-  for (int k = 0; k < plan.rule.slots; ++k) {
+  for (unsigned by_row = plan.rule.row_slots; by_row || t.slot_count < plan.rule.slots;
+       by_row >>= 1) {
+    if (by_row & 1) {
+      const Array& moment = state.Next(t.id, "row moment", {kFloat32}, {t.rows});
+      t.row_moments[t.row_moment_count++] = static_cast<float*>(moment.data);
+      continue;
+    }
+    const int k = t.slot_count++;
     Buffer& slot = t.slots[k];
     slot = BufferOf(state.Next(t.id, "slot", {kFloat32, kBFloat16, kUInt8}, shape));
     slot.is_signed = plan.rule.signed_slots >> k & 1;
@@ -157,10 +167,13 @@ void ChooseTraversals(const VariablePlan& plan, bool accumulates, Tensor& t) {
   t.update_by = ids_suffice && plan.lazy && !plan.average ? Traversal::kIds : all;
 
   const bool gated = plan.packed_gate || plan.gate_block;
-  if (!gated && !t.grouped) t.geometry = CutIntoRuns(t, VariablePlan{}, {});
+  const bool rowwise = t.row_moment_count > 0, whole_rows = has_idle_rows || rowwise;
+  // A range would run on into the next row, which a row's moments do not allow.
+  const bool cut = gated || t.grouped || (rowwise && !has_idle_rows);
+  if (!cut) t.geometry = CutIntoRuns(t, VariablePlan{}, {});
   const bool one_run = t.geometry.run >= t.size;
-  t.unit_size = has_idle_rows ? t.row_size : one_run ? kTile : t.geometry.cols;
-  t.by_strips = t.geometry.block_rows > 1 && t.geometry.runs > 1 && !has_idle_rows && !t.sparse;
+  t.unit_size = whole_rows ? t.row_size : one_run ? kTile : t.geometry.cols;
+  t.by_strips = t.geometry.block_rows > 1 && t.geometry.runs > 1 && !whole_rows && !t.sparse;
 }
 
 Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, Reader& state,
@@ -172,7 +185,7 @@ Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, R
   t.rule = static_cast<uint8_t>(plan.rule.index);
   const Array& weight = weights.Next(t.id, "weights", floats);
   const Shape& shape = weight.shape;
-  const size_t least_rank = plan.gate_block ? 2 : plan.sparse || plan.lazy || plan.packed_gate;
+  const size_t least_rank = plan.gate_block ? 2 : plan.sparse || HasRows(plan);
   if (shape.size() < least_rank) {
     Refuse("variable ", t.id, ": its rows or gate need rank ", least_rank, " or more, got shape ",
            Describe(shape));

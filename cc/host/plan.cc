@@ -121,8 +121,9 @@ const std::vector<RuleInfo>& AllRules() {
       Rules::Visit(index, [&](auto tag) {
         using R = typename decltype(tag)::Type;
         static const std::string names = CoefficientNames<R>();
-        found.push_back({R::kName, index, R::kSlots, R::kSignedSlots, kCoefficientCount<R>, names,
-                         R::kFactored, R::kSumsPass});
+        static const std::string name = R::kName + std::string(R::kRowSlots ? "_rowwise" : "");
+        found.push_back({name, index, R::kSlots, R::kSignedSlots, R::kRowSlots,
+                         kCoefficientCount<R>, names, R::kFactored, R::kSumsPass});
       });
     }
     return found;

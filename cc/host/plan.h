@@ -17,6 +17,7 @@
 //                   [0, 0]. Its variable is left out, or under accumulation has a gradient of zeros
 //   coefficients=A,B  the names of the coefficients, which must be those of each variable's rule
 //
+//   RULE_rowwise    as a rule's name: each of its second moments is float32, with one value per row
 //   average         the variable has a moving average
 //   sparse          its gradient is a list of rows
 //   lazy            rows that a sparse gradient does not list stay as they are
@@ -42,6 +43,7 @@ struct RuleInfo {
   int index;
   int slots;
   unsigned signed_slots;
+  unsigned row_slots;  // where the state has one float32 for each row, among the slots
   int coefficients;
   std::string_view coefficient_names;  // separated by commas
   bool factored;

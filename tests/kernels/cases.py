@@ -8,6 +8,7 @@ import numpy as np
 from tests.kernels import arrays
 from tests.kernels.arrays import BFLOAT16
 from tests.oracle import Rows
+from tests.oracle.step import SECOND_MOMENTS
 
 # Large, so that an error in a step stands out against the weights. FTRL also divides its float32
 # rounding errors by the rate.
@@ -59,6 +60,14 @@ def _adafactor(factored, beta_1):
     )
 
 
+def _rowwise(rule):
+    return dataclasses.replace(rule, options=rule.options | {"rowwise": True})
+
+
+def _is_by_row(rule, slot):
+    return rule in ROWWISE and slot in SECOND_MOMENTS
+
+
 RULES = {
     "adam": _adam(False, 0.0),
     "amsgrad": _adam(True, 1.5),
@@ -86,6 +95,10 @@ RULES = {
     "adafactor_full": _adafactor(False, 0.0),
     "adafactor_full_momentum": _adafactor(False, 0.6),
 }
+ROWWISE = [
+    f"{name}_rowwise" for name in ("adam", "amsgrad", "adagrad", "rmsprop", "rmsprop_momentum")
+]
+RULES |= {name: _rowwise(RULES[name.removesuffix("_rowwise")]) for name in ROWWISE}
 FACTORED = ("adafactor", "adafactor_momentum")
 
 VECTORS = [(), (1,), (255,), (256,), (1031,)]
@@ -146,16 +159,19 @@ class Variable:
         self.gate = (rng.random(gates) < 0.7).astype(np.float32)
 
     def _add_slot(self, name, dtype):
+        shape, dtype = (
+            (self.shape[:1], np.float32) if _is_by_row(self.rule, name) else (self.shape, dtype)
+        )
         fill = 0.1 if name == "accumulator" and dtype != np.uint8 else 0
-        self.slots[name] = arrays.encode(np.full(self.shape, fill), dtype)
+        self.slots[name] = arrays.encode(np.full(shape, fill), dtype)
         self.state.append(self.slots[name])
         if dtype != np.uint8:
             return
         size = cols = math.prod(self.shape)
         if self.block:
             cols = self.shape[-1]
-        elif self.lazy or self.gate is not None:
-            cols = size // self.shape[0]
+        elif self.lazy or self.gate is not None or self.rule in ROWWISE:
+            cols = math.prod(self.shape[1:])
         cols = max(cols, 1)
         run = min(self.block[1], cols) if self.block else cols
         self.state.append(np.zeros(size // cols * -(-cols // run) * -(-run // 256), np.int16))
@@ -211,7 +227,7 @@ class Case:
         }
         self.overwrite_at = _pick(rng, [None, 2])
         if shapes is None:
-            small = MATRICES if rule in FACTORED else VECTORS + MATRICES
+            small = MATRICES if rule in (*FACTORED, *ROWWISE) else VECTORS + MATRICES
             shapes = [_pick(rng, small) for _ in range(count)]
             shapes += [_pick(rng, LARGE)] if seed % 4 == 0 else []
         self.id_count = len(shapes) + 1  # one id takes no part
@@ -266,9 +282,15 @@ def plain_call(rule, slots=np.float32, floats=np.float32, extras=False, shapes=(
         factored = rule in FACTORED
         lines.append(f"{rule} id={index}" + " average" * extras + " axes=0x1" * factored)
         state.append(arrays.encode(rng.normal(size=shape), floats))
-        for _ in RULES[rule].slots:
-            state.append(np.zeros(shape, slots))
-            state += [np.zeros(-(-math.prod(shape) // 256), np.int16)] * (slots == np.uint8)
+        runs = shape[0] if rule in ROWWISE else 1
+        groups = runs * -(-math.prod(shape) // runs // 256)
+        for name in RULES[rule].slots:
+            if _is_by_row(rule, name):
+                state.append(np.zeros(shape[0], np.float32))
+            else:
+                state += [np.zeros(shape, slots)] + [np.zeros(groups, np.int16)] * (
+                    slots == np.uint8
+                )
         state += [np.zeros(length, np.float32) for length in shape if factored]
         state += [np.zeros(shape, np.float32), np.zeros(shape, floats)] * extras
         inputs.append(arrays.encode(rng.normal(size=shape), floats))

@@ -3,14 +3,14 @@
 import numpy as np
 
 from tests.kernels import arrays
-from tests.kernels.cases import RATE, Case
+from tests.kernels.cases import RATE, ROWWISE, Case
 from tests.oracle import Oracle
 
 CLIP_SCALE = 5  # its position among the settings
 CLIP_NORM = 3.0
 
-# A GPU adds Adafactor's sums in another order, and has its own powf.
-INEXACT_ON_A_GPU = ("adafactor", "ftrl_power")
+# A GPU adds Adafactor's sums and those of a row in another order, and has its own powf.
+INEXACT_ON_A_GPU = ("adafactor", "ftrl_power", *ROWWISE)
 
 
 def _oracle_for(case):
@@ -64,7 +64,10 @@ def against_oracle(device, case):
         if case.averages:
             _assert_close(variable.average, parameter.average, f"average of {label}")
         for name in filter(None, variable.slots) if variable.weights.size else ():
-            _assert_close(variable.slots[name], parameter.slots[name], f"{name} of {label}")
+            actual, expected = variable.slots[name], parameter.slots[name]
+            if actual.ndim < expected.ndim:  # row-wise
+                expected = expected.reshape(len(expected), -1)[:, 0]
+            _assert_close(actual, expected, f"{name} of {label}")
 
 
 def _calls(case):

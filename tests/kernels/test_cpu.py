@@ -28,7 +28,7 @@ def test_instruction_sets_give_the_same_bits(rule):
         checks.identical([Cpu(name) for name in SETS], Case(rule, seed, narrow=seed % 3 > 0))
 
 
-@pytest.mark.parametrize("rule", ["amsgrad", "yellowfin", "adafactor_momentum"])
+@pytest.mark.parametrize("rule", ["amsgrad", "yellowfin", "adafactor_momentum", "adam_rowwise"])
 def test_threads_give_the_same_bits(rule):
     # A smaller job would stay on one thread.
     shapes = [(300, 257), (2, 33000), (1200, 64), (7, 3), (90, 20, 50)]

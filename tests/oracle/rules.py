@@ -15,6 +15,7 @@ class Step:
     base_rate: float
     scale: float
     live: np.ndarray  # a mask with the weights' shape
+    rowwise: bool = False
 
     @property
     def rate(self):
@@ -23,6 +24,13 @@ class Step:
 
 def slot(slots, name, like, fill=0.0):
     return slots.get(name, np.full(np.shape(like), fill))
+
+
+def square(g, step):
+    """Row-wise, a second moment is kept at the weights' shape, and is equal along each row."""
+    if not step.rowwise:
+        return g**2
+    return np.broadcast_to((g**2).mean(tuple(range(1, g.ndim)), keepdims=True), g.shape)
 
 
 def mix(old, new, decay):
@@ -42,7 +50,7 @@ def adam(
     clip_sigma=0.0,
     bias_correction=True,
 ):
-    v = slots["v"] = mix(slot(slots, "v", p), g**2, beta_2)
+    v = slots["v"] = mix(slot(slots, "v", p), square(g, step), beta_2)
     if clip_sigma:
         g = np.clip(g, -clip_sigma * np.sqrt(v), clip_sigma * np.sqrt(v))
     m = slots["m"] = mix(slot(slots, "m", p), g, beta_1)
@@ -61,7 +69,9 @@ def sgd(p, g, slots, step, *, momentum=0.0, nesterov=False, rate_in_velocity=Tru
 
 
 def adagrad(p, g, slots, step, *, initial_accumulator_value=0.1, epsilon=1e-7):
-    slots["accumulator"] = slot(slots, "accumulator", p, initial_accumulator_value) + g**2
+    slots["accumulator"] = slot(slots, "accumulator", p, initial_accumulator_value) + square(
+        g, step
+    )
     return p - step.rate * g / np.sqrt(slots["accumulator"] + epsilon)
 
 
@@ -77,7 +87,7 @@ def rmsprop(
     centered=False,
     initial_mean_square=0.0,
 ):
-    v = slots["v"] = mix(slot(slots, "v", p, initial_mean_square), g**2, rho)
+    v = slots["v"] = mix(slot(slots, "v", p, initial_mean_square), square(g, step), rho)
     if centered:
         slots["mean"] = mix(slot(slots, "mean", p), g, rho)
         v = v - slots["mean"] ** 2

@@ -50,7 +50,9 @@ SHARED_OPTIONS = {
     "skip_nonfinite": "auto",
     "zero_grads": False,
     "lazy": False,
+    "rowwise": False,
 }
+SECOND_MOMENTS = ("v", "vhat", "accumulator")
 STORAGE_OPTIONS = ("state_dtype", "ema_dtype", "fp16", "seed", "backend")
 
 
@@ -203,7 +205,8 @@ class Oracle:
             rate = self._value(parameter.settings.get("learning_rate", self.options.learning_rate))
             rate *= rate_factor / (1 + self.options.decay * self.iterations)
             scale = parameter.settings.get("lr_scale", 1.0)
-            step = rules.Step(self.iterations + 1, rate, scale, mask)
+            rowwise = mask.ndim > 1 and parameter.settings.get("rowwise", self.options.rowwise)
+            step = rules.Step(self.iterations + 1, rate, scale, mask, rowwise)
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
             parameter.total, parameter.listed, parameter.waits = 0.0, False, False
@@ -238,7 +241,10 @@ class Oracle:
         for name, value in slots.items():
             if name not in ("row_moment", "column_moment"):
                 kept = rules.slot(parameter.slots, name, old, initial.get(name, 0.0))
-                value = np.where(step.live, value, kept)
+                live = step.live
+                if step.rowwise and name in SECOND_MOMENTS:
+                    live = live.any(tuple(range(1, live.ndim)), keepdims=True)
+                value = np.where(live, value, kept)
             parameter.slots[name] = value
         if parameter.constraint:
             constrained = parameter.constraint(parameter.weights)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, SquaresRule, Tensors, Update
 from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
@@ -17,7 +17,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdagradRule(Rule):
+class AdagradRule(SquaresRule):
     """Each weight's rate falls with the gradients that it has seen:
 
         accumulator += g**2
@@ -47,8 +47,10 @@ class AdagradRule(Rule):
     def coefficients(self, now: Update) -> Coefficients:
         return Coefficients(now.rate, now.setting("epsilon"))
 
-    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        slots["accumulator"] += g * g
+    def step_with(
+        self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
+    ) -> tf.Tensor:
+        slots["accumulator"] += square
         return p - c.rate * g / tf.sqrt(slots["accumulator"] + c.epsilon)
 
 

@@ -7,7 +7,17 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar, is_zero
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach, clamp
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Rule,
+    Slot,
+    SquaresRule,
+    Tensors,
+    Update,
+    approach,
+    clamp,
+)
 from tf_optim._spec.arguments import Arguments, ArgumentsBesideDecay, Live, Rate
 
 
@@ -20,7 +30,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamRule(Rule):
+class AdamRule(SquaresRule):
     """At update t, with gradient g and weights p:
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -71,8 +81,10 @@ class AdamRule(Rule):
         epsilon, clip_sigma = now.setting("epsilon"), now.setting("clip_sigma")
         return Coefficients(alpha, 1 - beta_1, 1 - beta_2, epsilon, clip_sigma)
 
-    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        v = slots["v"] = approach(slots["v"], g * g, c.one_minus_beta_2)
+    def step_with(
+        self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
+    ) -> tf.Tensor:
+        v = slots["v"] = approach(slots["v"], square, c.one_minus_beta_2)
         if not is_zero(self.clip_sigma):
             g = tf.where(c.clip_sigma != 0, clamp(g, c.clip_sigma * tf.sqrt(v)), g)
         m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)

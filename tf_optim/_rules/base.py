@@ -16,12 +16,13 @@ Tensors = dict[str, tf.Tensor]
 
 
 class Slot(NamedTuple):
-    """State with one value per weight."""
+    """State with one value per weight, or per row."""
 
     name: str
     signed: bool
     fill: float = 0.0
     exact: bool = False  # stays float32 whatever `state_dtype` says
+    by_row: bool = False  # then it is float32 too
 
 
 class Kernel(NamedTuple):
@@ -88,6 +89,13 @@ class Rule(checks.Record, abc.ABC):
     def check(self, learning_rate: Any, options: Options) -> None:
         """Raises if the other arguments make no sense with this algorithm."""
 
+    def rowwise_kernel(self, shape: tuple[int, ...]) -> Kernel:
+        """`kernel` under `rowwise=True`. Raises if the algorithm has no such form."""
+        raise ValueError(
+            "`rowwise=True` is for Adagrad, RMSprop and Adam with its variants, "
+            f"not for {type(self).__name__.removesuffix('Rule')}."
+        )
+
     def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
         """Three arrays, each to be summed over the variable's live elements."""
         return []
@@ -117,6 +125,27 @@ class Rule(checks.Record, abc.ABC):
     def logs(self, tuner: Tensors) -> dict[str, float]:
         """Values for the logs of `fit`."""
         return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class SquaresRule(Rule):
+    """A rule whose unsigned slots follow the gradient's square, and can be kept for each row."""
+
+    @abc.abstractmethod
+    def step_with(
+        self, c: Any, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
+    ) -> tf.Tensor:
+        """`step`, with `square` in place of g * g. It has the shape of the unsigned slots."""
+
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return self.step_with(c, g, g * g, p, slots)
+
+    def rowwise_kernel(self, shape: tuple[int, ...]) -> Kernel:
+        if type(self).step is not SquaresRule.step:  # a subclass with another formula
+            return super().rowwise_kernel(shape)
+        kernel = self.kernel(shape)
+        slots = tuple(slot._replace(by_row=not slot.signed) for slot in kernel.slots)
+        return kernel._replace(name=kernel.name + "_rowwise", slots=slots)
 
 
 class Constructor:

@@ -7,7 +7,16 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Rule,
+    Slot,
+    SquaresRule,
+    Tensors,
+    Update,
+    approach,
+)
 from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
@@ -19,7 +28,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class RMSpropRule(Rule):
+class RMSpropRule(SquaresRule):
     """Divides the gradient by its recent root mean square:
 
         v = rho * v + (1 - rho) * g**2
@@ -66,12 +75,22 @@ class RMSpropRule(Rule):
             slots.append(Slot("momentum", signed=True))
         return Kernel(name, tuple(slots), Coefficients._fields)
 
+    def rowwise_kernel(self, shape: tuple[int, ...]) -> Kernel:
+        if self.centered:
+            raise ValueError(
+                "`rowwise=True` does not go with `centered=True`: a weight's squared mean can "
+                "exceed its row's mean square, which leaves no variance to divide by."
+            )
+        return super().rowwise_kernel(shape)
+
     def coefficients(self, now: Update) -> Coefficients:
         rho, epsilon, momentum = map(now.setting, ("rho", "epsilon", "momentum"))
         return Coefficients(now.rate, 1 - rho, epsilon, momentum)
 
-    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        variance = slots["v"] = approach(slots["v"], g * g, c.one_minus_rho)
+    def step_with(
+        self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
+    ) -> tf.Tensor:
+        variance = slots["v"] = approach(slots["v"], square, c.one_minus_rho)
         if "mean" in slots:
             mean = slots["mean"] = approach(slots["mean"], g, c.one_minus_rho)
             variance = tf.maximum(variance - mean * mean, 0)

@@ -45,6 +45,7 @@ class ArgumentsBesideDecay(TypedDict, total=False):
     skip_nonfinite: bool | str
     zero_grads: bool
     lazy: bool
+    rowwise: bool
     gated: bool
     state_dtype: Any  # a name or a dtype
     ema_dtype: Any

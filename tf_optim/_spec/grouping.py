@@ -111,6 +111,7 @@ class Group(checks.Record):
         state_dtype: "float32", "bfloat16" or "int8".
         lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
             dense one.
+        rowwise: Keep one second moment for each row, under Adagrad, RMSprop and Adam.
         gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
         optimizer: Another tf_optim optimizer, which gives these variables their rule, rate, decay
             and state format. Clipping, skipping, accumulation, the loss scale and the average stay
@@ -127,6 +128,7 @@ class Group(checks.Record):
     beta_2: float | None = None
     state_dtype: str | None = None
     lazy: bool | None = None
+    rowwise: bool | None = None
     gate_block: tuple[int, int] | None = None
     optimizer: Any = None
     name: str | None = None
@@ -170,6 +172,7 @@ _CHECKS: dict[str, Any] = {
     "beta_2": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
     "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
     "lazy": checks.flag,
+    "rowwise": checks.flag,
     "gate_block": check_block,
     "optimizer": _check_optimizer,
     "name": _check_name,

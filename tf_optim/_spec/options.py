@@ -37,6 +37,8 @@ DOC = """
         `global_clipnorm`, with a loss scaler, and under the "mixed_float16" policy.
     zero_grads: Treats a missing gradient as zeros, and not as a reason to leave a variable alone.
     lazy: Updates only the rows that a sparse gradient lists.
+    rowwise: Keeps one second moment for each row, the mean of the row's squares. For Adagrad,
+        RMSprop and Adam.
     gated: Honours the `gate` attribute of `[blocks, b, b]` variables.
     state_dtype: "float32", "bfloat16" or "int8". Small variables keep float32.
     ema_dtype: "float32", "bfloat16" or "float16". None is each variable's own dtype.
@@ -49,13 +51,22 @@ DOC = """
     backend: "auto", "portable", or "native", which raises where "auto" would fall back.
 """
 
-_FLAGS = ("use_ema", "zero_infs", "zero_nans", "zero_grads", "lazy", "gated", "ema_warmup")
+_FLAGS = (
+    "use_ema",
+    "zero_infs",
+    "zero_nans",
+    "zero_grads",
+    "lazy",
+    "gated",
+    "ema_warmup",
+    "rowwise",
+)
 # The options that concern each variable by itself. The others belong to the step as a whole, so an
 # optimizer that serves a group cannot have its own.
 PER_VARIABLE = (
     *("weight_decay", "include_in_weight_decay", "exclude_from_weight_decay", "groups", "lr_map"),
     *("decay", "lazy", "gated", "state_dtype", "param_qspec", "mean_qspec", "var_qspec"),
-    *("seed", "backend"),
+    *("rowwise", "seed", "backend"),
 )
 
 
@@ -85,6 +96,7 @@ class Options(checks.Record):
     skip_nonfinite: bool | str = "auto"
     zero_grads: bool = False
     lazy: bool = False
+    rowwise: bool = False
     gated: bool = False
     state_dtype: str = "float32"
     ema_dtype: str | None = None

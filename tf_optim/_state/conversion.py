@@ -33,9 +33,11 @@ class Fit(NamedTuple):
 def fit(record: Record, layout: Layout, family: str | None, lenient: bool) -> Fit:
     """`family` is the snapshot's own rule's. `lenient` takes whatever a stock optimizer had."""
     saved, rule = record.arrays, layout.terms.rule
+    squares = {slot.name for slot in layout.kernel.slots if not slot.signed}  # perhaps row-wise
 
     def suits(name: str) -> bool:
-        return name in saved and tuple(saved[name].shape) == layout.arrays[name].shape
+        shapes = (layout.shape, layout.shape[:1]) if name in squares else ()
+        return name in saved and tuple(saved[name].shape) in (layout.arrays[name].shape, *shapes)
 
     needed = [slot.name for slot in layout.kernel.slots]
     needed += [ROW_MOMENT, COLUMN_MOMENT] * bool(layout.kernel.axes)
@@ -72,7 +74,10 @@ def convert(record: Record, layout: Layout, names: list[str]) -> dict[str, tf.Te
         runs = record.cuts.get("int8_runs") if saved[name].dtype == tf.uint8 else None
         if name not in slots:
             values[name] = tf.cast(saved[name], dtype)
-        elif saved[name].dtype == dtype and runs in (None, layout.cuts.get("int8_runs")):
+        elif (saved[name].shape, saved[name].dtype) == layout.arrays[name] and runs in (
+            None,
+            layout.cuts.get("int8_runs"),
+        ):
             values |= {n: saved[n] for n in (name, ranges_of(name)) if n in layout.arrays}
         else:
             cols, run = runs or (1, 1)
@@ -80,8 +85,20 @@ def convert(record: Record, layout: Layout, names: list[str]) -> dict[str, tf.Te
             decoded = tf.cast(
                 storage.decode_slot(saved, slots[name], geometry), layout.compute_dtype
             )
+            decoded = _in_shape(decoded, layout.arrays[name].shape)
             values |= storage.encode_slot(decoded, slots[name], layout, storage.nearest(layout))
     if MARKS in layout.arrays and MARKS not in values and GRADIENT_SUM in values:
         rows = tf.reshape(values[GRADIENT_SUM] != 0, [layout.shape[0], -1])
         values[MARKS] = tf.cast(tf.reduce_any(rows, 1), tf.uint8)
     return values
+
+
+def _in_shape(moment: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
+    """A second moment for each weight from one for each row, or the reverse."""
+    if moment.shape.rank > len(shape):
+        return tf.reduce_mean(moment, range(1, moment.shape.rank))
+    return (
+        moment
+        if moment.shape == shape
+        else tf.broadcast_to(storage.by_row(moment, len(shape)), shape)
+    )

@@ -85,7 +85,13 @@ class Layout:
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        return geometry_of(self.shape, self.gate_block, self.lazy or self.packed_gate)
+        return geometry_of(
+            self.shape, self.gate_block, self.lazy or self.packed_gate or self.rowwise
+        )
+
+    @property
+    def rowwise(self) -> bool:
+        return any(slot.by_row for slot in self.kernel.slots)
 
     @functools.cached_property
     def tensor_shape(self) -> tf.TensorShape:
@@ -96,7 +102,7 @@ class Layout:
         return tf.float64 if self.dtype == tf.float64 else tf.float32
 
     def slot_dtype(self, slot: Slot) -> tf.DType:
-        exact = slot.exact or self.state_dtype == "float32"
+        exact = slot.exact or slot.by_row or self.state_dtype == "float32"
         return self.compute_dtype if exact else _SLOT_DTYPES[self.state_dtype]
 
     @functools.cached_property
@@ -104,7 +110,9 @@ class Layout:
         """The state, in the order in which the native ops take it."""
         arrays = {}
         for slot in self.kernel.slots:
-            arrays[slot.name] = ArraySpec(self.shape, self.slot_dtype(slot))
+            arrays[slot.name] = ArraySpec(
+                self.shape[:1] if slot.by_row else self.shape, self.slot_dtype(slot)
+            )
             if self.slot_dtype(slot) == tf.uint8:
                 arrays[ranges_of(slot.name)] = ArraySpec((self.geometry.groups,), tf.int16)
         if self.kernel.axes:
@@ -205,9 +213,14 @@ def lay_out(index: int, variable: Any, terms: Terms) -> Layout:
     if packed_gate and gate_block:
         raise ValueError(f"Variable '{path}' has both a `gate` attribute and a `gate_block`.")
     lazy = rank > 0 and settings.get("lazy", options.lazy)
+    rowwise = rank >= 2 and settings.get("rowwise", options.rowwise)  # a vector's rows are weights
+    rule = rule_with(terms.rule, settings)
+    kernel = rule.rowwise_kernel(shape) if rowwise else rule.kernel(shape)
 
     state_dtype = settings.get("state_dtype", options.state_dtype)
-    narrow = geometry_of(shape, gate_block, lazy or packed_gate).run < MIN_INT8_RUN
+    if rowwise and all(slot.by_row for slot in kernel.slots):
+        state_dtype = "float32"
+    narrow = geometry_of(shape, gate_block, lazy or packed_gate or rowwise).run < MIN_INT8_RUN
     if math.prod(shape) < MIN_LOW_PRECISION_SIZE or (state_dtype == "int8" and narrow):
         state_dtype = "float32"
     averaged = options.use_ema and not takes_gradient
@@ -216,9 +229,7 @@ def lay_out(index: int, variable: Any, terms: Terms) -> Layout:
         path=path,
         shape=shape,
         dtype=dtype,
-        kernel=Kernel("", (), ())
-        if takes_gradient
-        else rule_with(terms.rule, settings).kernel(shape),
+        kernel=Kernel("", (), ()) if takes_gradient else kernel,
         terms=terms,
         is_complex=is_complex,
         state_dtype=state_dtype,

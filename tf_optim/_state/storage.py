@@ -20,6 +20,11 @@ def both(first: Mask, second: Mask) -> Mask:
     return second if first is None else first if second is None else first & second
 
 
+def by_row(values: tf.Tensor, rank: int) -> tf.Tensor:
+    """One value for each row, shaped to broadcast along the rows of a variable."""
+    return tf.reshape(values, [-1] + [1] * (rank - 1))
+
+
 def nearest(layout: Layout) -> Noise:
     """The noise that rounds to nearest."""
     return lambda: tf.fill(layout.shape, tf.constant(0x80008000, tf.int64))
@@ -86,6 +91,8 @@ def write(variable: tf.Variable, value: tf.Tensor, mask: Mask) -> tf.Tensor:
 
 def write_slot(member: Member, slot: Slot, value: tf.Tensor, mask: Mask, noise: Noise) -> None:
     layout = member.layout
+    if slot.by_row and mask is not None and mask.shape.rank:
+        mask = tf.reduce_any(mask, list(range(1, mask.shape.rank)))
     for name, stored in encode_slot(value, slot, layout, noise).items():
         if name != slot.name and mask is not None:  # the ranges, which follow their groups
             grouped = codecs.to_groups(tf.broadcast_to(mask, layout.shape), layout.geometry)

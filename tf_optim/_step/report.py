@@ -35,6 +35,7 @@ def _state_format(member: Member) -> str:
     layout = member.layout
     words = [layout.state_dtype if layout.state_dtype != "float32" else layout.compute_dtype.name]
     words += ["factored"] * bool(layout.kernel.axes) + ["lazy"] * layout.lazy
+    words += ["rowwise"] * layout.rowwise
     return ", ".join(words + ["gated"] * bool(layout.gate_block or layout.packed_gate))
 
 

@@ -57,11 +57,11 @@ def _reshape(context: Context) -> None:
 
 def _round_moments(context: Context) -> None:
     member = context.member
-    slots = {slot.name for slot in member.layout.kernel.slots}
+    slots = {slot.name for slot in member.layout.kernel.slots if not slot.by_row}
     for name in member.layout.qspecs:
         if name not in (WEIGHT, AVERAGE):
             value = _round(context, name, tf.convert_to_tensor(member.arrays[name]))
-            # A factored moment belongs to no one block.
+            # A factored or row-wise moment belongs to no one block.
             storage.write(member.arrays[name], value, context.open if name in slots else None)
 
 

@@ -52,6 +52,8 @@ class Rulebook:
         for group in groups:
             rule_with(rule, grouping.settings_of(group))
         check_qspecs(rule, options, groups)
+        if options.rowwise or any(group.rowwise for group in groups):
+            rule.rowwise_kernel((1, 1))
 
     @property
     def patterns(self) -> list[list[str]]:
@@ -101,6 +103,8 @@ class Rulebook:
         if len(self.recipes) > 1:
             own = Group("", **{name: x for name, x in settings.items() if name != "optimizer"})
             recipe.rule.check(recipe.first_rate, dataclasses.replace(options, groups=[own]))
+            if own.rowwise:
+                recipe.rule.rowwise_kernel((1, 1))
         return Terms(number, recipe.rule, options, settings, tuple(labels), memberships)
 
 

@@ -14,8 +14,10 @@ struct Adagrad : Rule {
 
   TF_OPTIM_COEFFICIENTS(rate, epsilon);
 
-  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    slot[0] += g * g;
+  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const { StepWith(g, g * g, p, slot); }
+
+  TF_OPTIM_INLINE void StepWith(float g, float square, float& p, float* slot) const {
+    slot[0] += square;
     p -= rate * g / sqrtf(slot[0] + epsilon);
   }
 };

@@ -19,9 +19,11 @@ struct Adam : Rule {
 
   TF_OPTIM_INLINE bool Branches() const { return clip_sigma != 0; }
 
-  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
+  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const { StepWith(g, g * g, p, slot); }
+
+  TF_OPTIM_INLINE void StepWith(float g, float square, float& p, float* slot) const {
     float &m = slot[0], &v = slot[1];
-    v = Approach(v, g * g, one_minus_beta_2);
+    v = Approach(v, square, one_minus_beta_2);
     float sigma = sqrtf(v);
     if (Branches()) g = Clamp(g, clip_sigma * sigma);
     m = Approach(m, g, one_minus_beta_1);

@@ -18,8 +18,10 @@ struct RmsProp : Rule {
 
   TF_OPTIM_COEFFICIENTS(rate, one_minus_rho, epsilon, momentum);
 
-  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    float variance = slot[0] = Approach(slot[0], g * g, one_minus_rho);
+  TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const { StepWith(g, g * g, p, slot); }
+
+  TF_OPTIM_INLINE void StepWith(float g, float square, float& p, float* slot) const {
+    float variance = slot[0] = Approach(slot[0], square, one_minus_rho);
     if (kCentered) {
       slot[1] = Approach(slot[1], g, one_minus_rho);
       variance = Max(variance - slot[1] * slot[1], 0.0f);  // rounding can make it negative

@@ -28,6 +28,9 @@ struct Rule {
   // Whether the gradient is first divided by the root of a factored second moment.
   static constexpr bool kFactored = false;
 
+  // Bit k is set if slot k of the underlying rule has one value per row. See rowwise.h.
+  static constexpr unsigned kRowSlots = 0;
+
   // The pass in which Term is summed over the variable, or kUpdate for none. kMeasure returns the
   // sums to the caller, and kStatistics hands them to Prepare.
   static constexpr Pass kSumsPass = Pass::kUpdate;
@@ -61,7 +64,7 @@ template <class R>
 TF_OPTIM_INLINE R MakeRule(const Settings& s) {
   static_assert(kCoefficientCount<R> <= kMaxCoefficients && R::kSlots <= kMaxSlots);
   R rule;
-  memcpy(static_cast<void*>(&rule), s.coefficients, sizeof rule);
+  memcpy(static_cast<void*>(&rule), s.coefficients, kCoefficientCount<R> * sizeof(float));
   return rule;
 }
 

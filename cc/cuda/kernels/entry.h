@@ -17,6 +17,7 @@ struct Signature {
   bool has_rule;  // and the weights and slots
   uint8_t rule;
   uint8_t slot_count;
+  uint8_t row_moment_count;
   DType weight;
   DType gradient;
   DType average;
@@ -55,13 +56,17 @@ TF_OPTIM_INLINE void VisitEntry(const Signature& s, T& t, S& share, Field&& fiel
   field(share.units);
   if (s.walks) fields(t.size, t.gradient.data);
   if (s.walks && !s.tile_units) field(t.unit_size);
-  if (s.sparse || s.by != Traversal::kRanges) fields(t.rows, t.row_size);
+  if (s.sparse || s.by != Traversal::kRanges || s.row_moment_count > 0) fields(t.rows, t.row_size);
   if (s.sparse) fields(t.listed.ids, t.listed.order, t.listed.count);
   if (s.has_rule) field(t.weight.data);
   TF_OPTIM_UNROLL
   for (int k = 0; k < kMaxSlots; ++k) {
     if (k < s.slot_count) field(t.slots[k].data);
     if (s.slots[k] == DType::kUInt8) field(t.slots[k].ranges);
+  }
+  TF_OPTIM_UNROLL
+  for (int k = 0; k < kMaxRowMoments; ++k) {
+    if (k < s.row_moment_count) field(t.row_moments[k]);
   }
   if (s.has_average) field(t.average.data);
   if (s.accumulates) field(t.accumulator);
@@ -82,6 +87,7 @@ TF_OPTIM_INLINE Tensor TensorOf(const Signature& s) {
   Tensor t = {};
   t.rule = s.has_rule ? s.rule : 0xff;
   t.slot_count = s.slot_count;
+  t.row_moment_count = s.row_moment_count;
   t.weight.dtype = s.weight;
   t.gradient.dtype = s.gradient;
   t.average.dtype = s.average;

@@ -9,6 +9,7 @@ from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Batch, Call, 
 from tf_optim._backends.portable.work import RowWork, Work
 from tf_optim._base import scalars
 from tf_optim._rules import adafactor
+from tf_optim._rules.base import SquaresRule, Tensors
 from tf_optim._state import storage
 from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
 from tf_optim._state.member import Member
@@ -160,9 +161,22 @@ def _update(work: Work) -> tf.Tensor:
         c = rule.prepare(c, sums, decay)
     if not scalars.is_zero(weight_decay):
         p -= p * decay
-    work.write(rule.step(c, g, p, slots), slots)
+    p = _step_by_rows(work, c, g, p, slots) if work.layout.rowwise else rule.step(c, g, p, slots)
+    work.write(p, slots)
     finish_update(work)
     return total
+
+
+def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+    rule, names = work.batch.rule, [slot.name for slot in work.layout.kernel.slots if slot.by_row]
+    assert isinstance(rule, SquaresRule)
+    # In float32, the sum could overflow where the mean does not.
+    axes = list(range(1, len(work.layout.shape)))
+    square = tf.reduce_mean(tf.square(tf.cast(g, tf.float64)), axes, keepdims=True)
+    slots |= {name: work.by_row(slots[name]) for name in names}
+    p = rule.step_with(c, g, tf.cast(square, g.dtype), p, slots)
+    slots |= {name: tf.reshape(slots[name], [-1]) for name in names}
+    return p
 
 
 def finish_update(work: Work) -> None:

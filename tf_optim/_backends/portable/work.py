@@ -112,7 +112,7 @@ class Work(Context):
         return None
 
     def by_row(self, rows: Mask) -> Mask:
-        return None if rows is None else tf.reshape(rows, [-1] + [1] * (len(self.layout.shape) - 1))
+        return None if rows is None else storage.by_row(rows, len(self.layout.shape))
 
     def scaled(self, g: tf.Tensor, factor: Scalar) -> tf.Tensor:
         return g if isinstance(factor, float) and factor == 1 else g * self.value(factor)
