@@ -44,7 +44,8 @@ def plain_programs(every_pair: bool) -> Iterator[tuple[Any, int]]:
     else:
         wanted += [(r, formats[k % 3], np.float32, False) for k, r in enumerate(cases.RULES)]
     for rule, slots, floats, extras in wanted:
-        arrays = 2 + len(cases.RULES[rule].slots) + 2 * extras
+        dense = [name for name in cases.RULES[rule].slots if not cases.is_by_row(rule, name)]
+        arrays = 2 + len(dense) + 2 * extras
         for program in programs_of(cases.plain_call(rule, slots, floats, extras)):
             yield program, arrays * program.description.startswith("update")
 

@@ -64,7 +64,7 @@ def _rowwise(rule):
     return dataclasses.replace(rule, options=rule.options | {"rowwise": True})
 
 
-def _is_by_row(rule, slot):
+def is_by_row(rule, slot):
     return rule in ROWWISE and slot in SECOND_MOMENTS
 
 
@@ -160,7 +160,7 @@ class Variable:
 
     def _add_slot(self, name, dtype):
         shape, dtype = (
-            (self.shape[:1], np.float32) if _is_by_row(self.rule, name) else (self.shape, dtype)
+            (self.shape[:1], np.float32) if is_by_row(self.rule, name) else (self.shape, dtype)
         )
         fill = 0.1 if name == "accumulator" and dtype != np.uint8 else 0
         self.slots[name] = arrays.encode(np.full(shape, fill), dtype)
@@ -285,7 +285,7 @@ def plain_call(rule, slots=np.float32, floats=np.float32, extras=False, shapes=(
         runs = shape[0] if rule in ROWWISE else 1
         groups = runs * -(-math.prod(shape) // runs // 256)
         for name in RULES[rule].slots:
-            if _is_by_row(rule, name):
+            if is_by_row(rule, name):
                 state.append(np.zeros(shape[0], np.float32))
             else:
                 state += [np.zeros(shape, slots)] + [np.zeros(groups, np.int16)] * (

@@ -31,7 +31,8 @@ def test_large_embedding(run):
     assert after < before * 0.75
     listed, changed = re.search(r"(\S+) listed, (\S+) changed", printed).groups()
     assert listed == changed != "50,000"
-    assert "int8, lazy" in printed
+    assert len(re.findall(r"Adagrad .* lazy, rowwise +200,000", printed)) == 2
+    assert re.search(r"hidden/kernel .* AdamW .* int8", printed)
 
 
 def test_state_quality(run, tmp_path):
@@ -43,3 +44,8 @@ def test_state_quality(run, tmp_path):
         assert loss == pytest.approx(losses["float32"], rel=0.01)
         assert f"| {name} | {loss:.4f} |" in printed
     assert (tmp_path / "run_1" / "state_quality.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_large_table(run):
+    printed = run("benchmarks/large_table.py", "--rows", 250_000, "--width", 8, "--rounds", 1)
+    assert "| row-wise | 1 |" in printed and "| lazy | 8 |" in printed

@@ -17,7 +17,7 @@ class CustomRule(Rule):
     family = "custom"
 
     def check(self, learning_rate: Any, options: Options) -> None:
-        for name, default in (("state_dtype", "float32"), ("lazy", False)):
+        for name, default in (("state_dtype", "float32"), ("lazy", False), ("rowwise", False)):
             holders = options, *(group for group in options.groups if group.optimizer is None)
             if any(getattr(holder, name) not in (None, default) for holder in holders):
                 raise ValueError(
