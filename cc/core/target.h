@@ -23,6 +23,7 @@
 //   IsAligned(at, bytes, n)    whether n elements of that size at that address allow wide accesses
 //   Together(aligned, f)       f(lanes), with lanes whose Fetches are all in flight at once
 //   Fetch(src, n, words)       unless kInPlace: starts a Read, which Fetched::Read finishes
+//   Cursors, PrefetchStream    if kInPlace: more hints; see cc/cpu/prefetch.h
 //   kRowsAtOnce                how many repeats of a sparse row to request before adding any
 //   FetchSpan, Unpack          if that is above 1: a Fetch of aligned positions [lo, hi), and x[i]
 //
@@ -41,9 +42,9 @@
 #define TF_OPTIM_TARGET host
 #endif
 
-// TF_OPTIM_STAGE marks a loop over a tile. A CPU calls it, which keeps the code small. A GPU
-// inlines it, because a tile lives in registers only as long as its address is never taken.
-// The same goes for a lambda that holds stages.
+// TF_OPTIM_STAGE marks a loop over a tile. A CPU calls it, which keeps the code small and lets
+// scripts/check_vectors.py find it. A GPU inlines it, because a tile lives in registers only as
+// long as its address is never taken. The same goes for a lambda that holds stages.
 #define TF_OPTIM_INLINE_LAMBDA __attribute__((always_inline))
 #ifdef __CUDACC__
 #define TF_OPTIM_INLINE __device__ __forceinline__
@@ -52,7 +53,7 @@
 #define TF_OPTIM_UNROLL _Pragma("unroll")
 #else
 #define TF_OPTIM_INLINE inline __attribute__((always_inline))
-#define TF_OPTIM_STAGE inline
+#define TF_OPTIM_STAGE inline __attribute__((noinline))
 #define TF_OPTIM_STAGE_LAMBDA
 #define TF_OPTIM_UNROLL _Pragma("GCC unroll 4")
 #endif

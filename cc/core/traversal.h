@@ -14,7 +14,8 @@ constexpr int64_t kIdsAhead = 4;
 // the hardware does that well only if they take short turns. See Note [Steady prefetching].
 TF_OPTIM_INLINE bool TakesLongTiles(const Tensor& t) {
   return t.slot_count > 0 && t.slots[0].dtype != DType::kFloat32 && !t.factored &&
-         t.accumulator == nullptr && (!t.has_average || t.average.dtype == DType::kBFloat16);
+         t.row_moment_count == 0 && t.accumulator == nullptr &&
+         (!t.has_average || t.average.dtype == DType::kBFloat16);
 }
 
 // The last run of the stretch, from `run` on, whose gates are all open or all closed.

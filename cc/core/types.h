@@ -16,6 +16,7 @@ constexpr int kTile = 256;
 // A CPU joins neighbouring tiles up to this size, to spend less on starting and ending each stage.
 constexpr int kLongTile = 4 * kTile;
 constexpr int kMaxSlots = 3;
+constexpr int kMaxRowMoments = 2;
 constexpr int kMaxCoefficients = 8;
 
 enum class DType : uint8_t {
@@ -122,6 +123,7 @@ struct Tensor {
   Buffer gradient;
   Buffer slots[kMaxSlots];
   Buffer average;
+  float* row_moments[kMaxRowMoments];  // of a row-wise rule
   float* accumulator;
   uint8_t* marks;  // rows that an earlier micro-step listed
   const float* gate;
@@ -135,6 +137,7 @@ struct Tensor {
   int32_t id;  // selects the settings, the row of sums and the random bits
   uint8_t rule;
   uint8_t slot_count;
+  uint8_t row_moment_count;
   Traversal measure_by;
   Traversal update_by;
   bool sparse;

@@ -3,6 +3,7 @@
 #define TF_OPTIM_CORE_UPDATE_H_
 
 #include "cc/core/factored.h"
+#include "cc/core/rows.h"
 #include "cc/core/rules.h"
 
 namespace tf_optim {
@@ -21,9 +22,11 @@ constexpr bool kLoopSums = L::kInPlace && R::kSlots > 0;
 // Scales the gradient, decays the weights and applies the rule, in one loop. Returns the sum of the
 // squares of `g` if kLoopSums, and otherwise NaN.
 template <class L, class R>
-TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile, const float* g,
-                               float scale, float* p, const SlotTiles slots) {
+TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile,
+                               const RowMoments& row, const float* g, float scale, float* p,
+                               const SlotTiles& slots) {
   R rule = MakeRule<R>(s);
+  if constexpr (R::kRowSlots != 0) rule.row = row;
   rule.Prepare(s);
   const float decay = s.decay;
   const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
@@ -135,7 +138,8 @@ struct UpdateRequests {
 };
 
 template <class L>
-TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile, Sums& sums) {
+TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile,
+                               CurrentRow& row, Sums& sums) {
   alignas(64) float gradient_storage[L::kSize], weight_storage[L::kSize];
   alignas(64) float slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;
@@ -162,7 +166,7 @@ TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& t
   // arrays at once.
   const bool reshaped = s.clip_value != 0 || t.factored;
   if (reshaped) {
-    sums.value[kSquares] += Dot<L>(g, g, size);
+    sums.value[kSquares] += squares = Dot<L>(g, g, size);
     g = Clip<L>(s, g, size, gradient_storage);
   }
   if (kCompiled.factored && t.factored) {
@@ -176,13 +180,17 @@ TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& t
     p = weight_storage;
     L::Each(0, size, [=](int i, int) { p[i] = stored_p[i]; });
   }
-  float squares = FromBits(kMagnitudeMask);
+  float in_loop = FromBits(kMagnitudeMask);
   Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
     using R = typename decltype(tag)::Type;
-    squares = ApplyRule<L, R>(t, s, tile, g, reshaped ? 1.0f : s.clip_scale, p, slots);
+    if constexpr (R::kRowSlots != 0) {
+      if (s.clip_value != 0 || s.clip_scale != 1) squares = Dot<L>(g, g, size);
+      EnterRow<L, R>(t, s, tile, squares, row);
+    }
+    in_loop = ApplyRule<L, R>(t, s, tile, row.moments, g, reshaped ? 1.0f : s.clip_scale, p, slots);
   });
   if (!reshaped) {
-    sums.value[kSquares] += MagnitudeOf(squares) < kInfinityBits ? squares : Dot<L>(g, g, size);
+    sums.value[kSquares] += MagnitudeOf(in_loop) < kInfinityBits ? in_loop : Dot<L>(g, g, size);
   }
 
   StoreSlots<L>(slots.values, tile, s.key, t);

@@ -231,8 +231,8 @@ class CpuBlocks {
     return true;
   }
 
-  static __attribute__((noinline)) void StoreOdd(const float* x, const Tile& tile, uint32_t key,
-                                                 const Buffer& to) {
+  static TF_OPTIM_STAGE void StoreOdd(const float* x, const Tile& tile, uint32_t key,
+                                      const Buffer& to) {
     StoreSlot<CpuLanes>(x, tile, key, kSlotStream, to);
   }
 };
