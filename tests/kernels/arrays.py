@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import importlib.util
 import os
+import subprocess
 
 import numpy as np
 import tf_optim_kernels
@@ -74,6 +75,32 @@ class Cpu:
         """`phase` is "measure" or "apply". Returns the sums."""
         function = getattr(tf_optim_kernels, phase)
         return function(call.plan, call.state, call.inputs, call.settings, **vars(self))
+
+
+@dataclasses.dataclass
+class Served:
+    """The CPU kernels in a process that runs server.cc."""
+
+    process: subprocess.Popen
+    threads: int = 1
+
+    DTYPES = (np.float32, np.float16, BFLOAT16, np.float64, np.uint8, np.int16, np.int64)
+
+    def run(self, phase, call):
+        self._send([("measure", "apply").index(phase), self.threads], call.plan.encode())
+        for arrays in (call.state, call.inputs, call.settings):
+            self._send([len(arrays)])
+            for a in arrays:
+                self._send([self.DTYPES.index(a.dtype), a.ndim, *a.shape], a.tobytes())
+        self.process.stdin.flush()
+        sums = np.empty((call.id_count, SUM_COUNT))
+        for a in (sums, *call.state):
+            a[...] = np.frombuffer(self.process.stdout.read(a.nbytes), a.dtype).reshape(a.shape)
+        return sums
+
+    def _send(self, numbers, data=None):
+        numbers = numbers if data is None else [*numbers, len(data)]
+        self.process.stdin.write(np.array(numbers, np.int64).tobytes() + (data or b""))
 
 
 class Gpu:

@@ -3,8 +3,7 @@
 import numpy as np
 
 from tests.kernels import arrays
-from tests.kernels.cases import RATE, ROWWISE, Case
-from tests.kernels.cases import RATE, RULES, Case
+from tests.kernels.cases import RATE, ROWWISE, RULES, Case
 from tests.oracle import Oracle
 
 CLIP_SCALE = 5  # its position among the settings
