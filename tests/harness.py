@@ -18,6 +18,7 @@ import tf_optim
 from tests.oracle import Oracle, Rows
 from tf_optim._backends.native import library
 from tf_optim._base import front_ends
+from tf_optim._state import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
 FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
@@ -27,8 +28,8 @@ FORMATS = ["float32", "bfloat16", "int8"]
 needs_keras3 = pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
 needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="needs the native XLA lowering")
 
-# The widest gap between neighbouring values of each format, relative to their size.
-SPACING = {"float64": 0.0, "float32": 0.0, "float16": 2.0**-10, "bfloat16": 2.0**-7, "uint8": 0.25}
+# Each 16-bit format's fraction bits and least exponent.
+NARROW = {"float16": (10, -14), "bfloat16": (7, -126)}
 
 
 def draw(seed, shapes, scale=1.0):
@@ -83,6 +84,28 @@ def assert_same_update(actual, expected, start, tolerance=2e-5, slack=0.0, label
     assert_close(actual - start, expected - start, tolerance, slack + rounding, label)
 
 
+def gap(values, dtype):
+    """The distance between the neighbours of each value in a 16-bit format, and otherwise 0."""
+    if tf.as_dtype(dtype).name not in NARROW:
+        return 0.0
+    fraction_bits, least = NARROW[tf.as_dtype(dtype).name]
+    exponents = np.frexp(np.maximum(np.abs(values) * (1 + 1e-5), 2.0**least))[1] - 1
+    return 2.0 ** (exponents - fraction_bits)
+
+
+def int8_gap(member, name):
+    """The distance from each stored value to the farther of the codes beside it."""
+    slot = next(slot for slot in member.layout.kernel.slots if slot.name == name)
+    top = 127 if slot.signed else 255
+    codes = member.arrays[name].numpy().astype(int) & top
+
+    def decoded(codes):
+        arrays = {**member.arrays, name: np.clip(codes, 0, top).astype(np.uint8)}
+        return as_float64(storage.decode_slot(arrays, slot, member.layout.geometry))
+
+    return np.maximum(decoded(codes + 1) - decoded(codes), decoded(codes) - decoded(codes - 1))
+
+
 @contextlib.contextmanager
 def warnings_of(pattern):
     """Gives a list that ends up with the texts of the matching UserWarnings."""
@@ -125,7 +148,7 @@ class Run:
             pytest.skip("needs the native XLA lowering")
         if not isinstance(weights, dict):
             weights = {f"w{k}": value for k, value in enumerate(weights)}
-        self.name, self.options = name, options
+        self.name, self.front_end, self.options = name, front_end, options
         self.weights = {key: np.asarray(value) for key, value in weights.items()}
         self.variables = [new_variable(front_end, *item) for item in self.weights.items()]
         self.optimizer = getattr(getattr(tf_optim, front_end), name)(**options)
@@ -164,7 +187,7 @@ class Run:
 
 
 class CheckedRun(Run):
-    """Compares the weights and all the state with the oracle's after every step.
+    """Compares the update and all the state with the oracle's after every step.
 
     What is stored in fewer than 32 bits is rounded at random. It must be a neighbour of the
     oracle's value, and the oracle then continues from it, so that no tolerance has to cover drift.
@@ -178,7 +201,7 @@ class CheckedRun(Run):
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):
             for slot, value in self.optimizer.read_state(self.variables[index]).items():
-                if slot != "average" and SPACING[self.arrays(index)[slot].dtype.name]:
+                if slot != "average" and self.arrays(index)[slot].dtype.size < 4:
                     parameter.slots[slot] = as_float64(value)  # its initial value is rounded too
 
     def set_gate(self, index, gate):
@@ -205,26 +228,37 @@ class CheckedRun(Run):
         variable, arrays = self.variables[index], self.arrays(index)
         state = self.optimizer.read_state(variable)
 
-        def follow(label, actual, expected, slack):
-            # A value near 0 keeps the rounding error of the larger ones that it came from.
-            last = np.abs((old.slots | {"weights": old.weights}).get(label, 0))
-            peak = self._peaks[index, label] = np.maximum(self._peaks.get((index, label), 0), last)
-            label = f"{parameter.path}'s {label} at update {self.oracle.iterations}"
-            assert_close(
-                actual, expected, self.tolerance, slack + self.tolerance / 20 * peak, label
-            )
-            return as_float64(actual) if np.any(slack) else expected
+        def label(name):
+            return f"{parameter.path}'s {name} at update {self.oracle.iterations}"
 
         for name, expected in parameter.slots.items():
-            spacing = SPACING[arrays[name].dtype.name]
-            parameter.slots[name] = follow(name, state[name], expected, spacing * abs(expected))
-        spacing, size = SPACING[tf.as_dtype(variable.dtype).name], abs(parameter.weights)
+            slack = gap(expected, arrays[name].dtype)
+            if arrays[name].dtype == tf.uint8:
+                slack = int8_gap(self.optimizer._engine.member(variable), name)
+            # A value near 0 keeps the rounding error of the larger ones that it came from.
+            last = np.abs(old.slots.get(name, 0))
+            peak = self._peaks[index, name] = np.maximum(self._peaks.get((index, name), 0), last)
+            limit = slack + self.tolerance / 20 * peak
+            assert_close(state[name], expected, self.tolerance, limit, label(name))
+            parameter.slots[name] = as_float64(state[name]) if np.any(slack) else expected
+
+        slack, start = gap(parameter.weights, variable.dtype), old.weights
         if parameter.average is not None:
-            # Each of the weight and the average is rounded, and may then be copied to the other.
-            spacing = 2 * (spacing + SPACING[arrays["average"].dtype.name])
-            size = np.maximum(size, abs(parameter.average))
-            size = size if old.average is None else np.maximum(size, abs(old.average))
-        slack = spacing * np.maximum(size, 2.0**-14)  # float16 is evenly spaced below that
-        parameter.weights = follow("weights", variable, parameter.weights, slack)
-        if parameter.average is not None:
-            parameter.average = follow("average", state["average"], parameter.average, slack)
+            # It may be taken of the rounded weights, and may then be copied back to them.
+            size = np.maximum(
+                abs(parameter.average), 0 if old.average is None else abs(old.average)
+            )
+            own = gap(size, arrays["average"].dtype) + gap(
+                np.maximum(size, abs(start)), variable.dtype
+            )
+            own += self.tolerance * np.max(np.abs(parameter.weights - start), initial=0) + slack
+            first = start if old.average is None else old.average
+            assert_same_update(
+                state["average"], parameter.average, first, self.tolerance, own, label("average")
+            )
+            slack = slack + own * (parameter.weights == parameter.average)
+            parameter.average = as_float64(state["average"])
+        assert_same_update(
+            variable, parameter.weights, start, self.tolerance, slack, label("update")
+        )
+        parameter.weights = as_float64(variable)

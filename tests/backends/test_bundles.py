@@ -24,7 +24,7 @@ def slot_of(run):
 
 
 def assert_like_eager(run, steps):
-    eager = Run(run.name, draw(0, SHAPES), "legacy" if hasattr(run.optimizer, "lr") else "keras3")
+    eager = Run(run.name, draw(0, SHAPES), run.front_end)
     eager.train([draw(1, SHAPES)] * steps)
     np.testing.assert_allclose(slot_of(run), slot_of(eager), rtol=1e-6)
     np.testing.assert_allclose(run.variables[0].numpy(), eager.variables[0].numpy(), rtol=1e-6)

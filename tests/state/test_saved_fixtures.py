@@ -5,26 +5,42 @@ import pytest
 import tensorflow as tf
 
 from tests.fixtures import make
-from tests.harness import BACKENDS, FRONT_ENDS, assert_close
+from tests.harness import BACKENDS, FRONT_ENDS, assert_same_update
 
 
+def load(name, path, backend):
+    kind = make.RUNS[name][3]
+    if kind in (".keras", ".h5"):
+        if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22):
+            pytest.skip("an older Keras cannot read the layers of a newer one's model file")
+        model = make.keras_for(name).models.load_model(path)
+        model.optimizer.backend = backend
+        return model
+    model = make.new_model(name, backend)
+    model.optimizer.build(model.trainable_variables)
+    if kind == ".npz":
+        arrays = list(np.load(path).values())
+        model.set_weights(arrays[:2])
+        model.optimizer.set_weights(arrays[2:])
+    elif kind:
+        model.load_weights(path)
+    else:
+        make.checkpoint(model).read(path).assert_consumed()
+    return model
+
+
+@pytest.mark.filterwarnings("error:.*(afresh|Skipping)")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", [name for name, run in make.RUNS.items() if run[0] in FRONT_ENDS])
-def test_a_saved_run_continues(name, backend):
-    folder, suffix = make.FOLDER / name, make.RUNS[name][3]
-    if suffix and tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22):
-        pytest.skip("an older Keras cannot read the layers of a newer one's model file")
-    if suffix:
-        model = make.keras_for(name).models.load_model(str(folder / f"run{suffix}"))
-        model.optimizer.backend = backend
-    else:
-        model = make.new_model(name, backend)
-        model.optimizer.build(model.trainable_variables)
-        make.checkpoint(model).read(str(folder / "run")).assert_consumed()
+@pytest.mark.parametrize("version", [1])
+def test_a_saved_run_continues(version, name, backend):
+    folder = make.FOLDER / f"format_{version}" / name
+    model = load(name, str(folder / f"run{make.RUNS[name][3]}"), backend)
     expected = dict(np.load(folder / "expected.npz"))
-    next_weights = expected.pop("next_weights")
+    next_weights, next_scale = expected.pop("next_weights"), expected.pop("next_scale", None)
     np.testing.assert_equal(make.sample(model), expected)
 
     make.train(model, range(make.SAVED_AT, make.LAST))
     assert (model.optimizer.iterations.numpy(), model.optimizer.active_backend) == (3, backend)
-    assert_close(make.sample(model)["0_weights"], next_weights, 1e-6)
+    assert_same_update(make.sample(model)["0_weights"], next_weights, expected["0_weights"])
+    assert make.sample(model).get("scale") == next_scale

@@ -79,7 +79,7 @@ class StepLowering : public tf::XlaOpKernel {
       list.push_back(ArrayOf(nullptr, types[k], shape));
     }
     TF_RETURN_IF_ERROR(RefuseRepeatedState(context));
-    Job job;
+    Job job{};
     const bool bundled = types[state_count_ - 1] == kBundleType;
     TF_RETURN_IF_ERROR(Guarded([&] {
       const Plan plan = ParsePlan(plan_);
