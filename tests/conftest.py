@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise the first process takes a GPU's memory from the other worker, its children and PyTorch.
@@ -51,6 +52,26 @@ def on_cpu():
 def mirrored_strategy():
     """Shared, because two strategies in one process can collide on collective keys."""
     return tf.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"])
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_equality_operators_on_traced_tensors():
+    """They would silently give False in a TensorFlow 1 graph, where few tests run."""
+    package = os.path.dirname(tf_optim.__file__) + os.sep
+
+    def guarded(operator):
+        def compare(tensor, other):
+            caller = sys._getframe(1)
+            if not tf.executing_eagerly() and caller.f_code.co_filename.startswith(package):
+                pytest.fail(f"{caller} needs `scalars.equal` or `tf.equal`, not `==` or `!=`.")
+            return operator(tensor, other)
+
+        return compare
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("__eq__", "__ne__"):
+            patch.setattr(tf.Tensor, name, guarded(getattr(tf.Tensor, name)))
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_optim
-from tests.harness import FRONT_ENDS, draw, run_python
+from tests.harness import FRONT_ENDS, bits, draw, run_python
 
 X = np.linspace(-1, 1, 8, dtype=np.float32).reshape(2, 4)
 
@@ -36,7 +36,8 @@ ELSEWHERE = """
         module = tf.saved_model.load(path)
         losses.append([float(module.train(x)["loss"]) for _ in range(4)])
         converter = tf.lite.TFLiteConverter.from_saved_model(path)
-        converter.target_spec.supported_ops = ["TFLITE_BUILTINS", "SELECT_TF_OPS"]
+        sets = tf.lite.OpsSet
+        converter.target_spec.supported_ops = [sets.TFLITE_BUILTINS, sets.SELECT_TF_OPS]
         assert b"TfOptim" not in converter.convert()
     print(json.dumps(losses))
 """
@@ -64,3 +65,14 @@ def test_a_train_function_goes_on_without_this_package(tmp_path):
             assert "TfOptimApply" in str(graph)  # the module itself keeps the kernels
     losses = json.loads(run_python(ELSEWHERE, X.tolist(), *paths).splitlines()[-1])
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+def test_an_export_is_quiet_and_its_variables_are_a_checkpoint(front_end, tmp_path, caplog):
+    module, resumed = Trainer(front_end.Adam(0.1)), Trainer(front_end.Adam(0.1))
+    module.train(X)
+    tf.saved_model.save(module, tmp_path)
+    tf.saved_model.load(tmp_path)
+    assert "manifest" not in caplog.text and "python values" not in caplog.text
+    tf.train.Checkpoint(resumed).read(tmp_path / "variables" / "variables")
+    module.train(X), resumed.train(X)
+    assert bits([resumed.kernel, resumed.bias]) == bits([module.kernel, module.bias])

@@ -23,7 +23,9 @@ def trained(optimizer, variables, steps=range(3), mode="eager", sparse=True):
     def apply(grads):
         optimizer.apply_gradients(zip(grads, variables, strict=True))
 
-    step = apply if mode == "eager" else tf.function(apply, jit_compile=mode == "xla")
+    step = (
+        apply if mode == "eager" else tf.function(apply, jit_compile=mode == "xla", autograph=False)
+    )
     for k in steps:
         step(gradients(k, sparse))
     return [variable.numpy() for variable in variables]

@@ -53,7 +53,7 @@ def test_one_may_drop_a_variable(front, front_end):
 def test_a_config_names_them(keras, front_end):
     optimizer = front_end.SGD(gradient_transformers=[squashed])
     with pytest.warns(UserWarning, match="gradient_transformers"):
-        optimizer.get_config()
+        front_end.SGD.from_config(optimizer.get_config())
     with keras.utils.custom_object_scope({"squashed": squashed}):
         copy = front_end.SGD.from_config(optimizer.get_config())
     assert copy.gradient_transformers == [squashed]

@@ -62,7 +62,11 @@ SETTERS = {
 def test_every_hyperparameter_can_change_under_a_traced_step(name, setter):
     def run(optimizer):
         variables = variables_of("legacy")
-        step = tf.function(lambda g: optimizer.apply_gradients(zip(g, variables, strict=True)))
+
+        @tf.function(autograph=False)
+        def step(grads):
+            optimizer.apply_gradients(zip(grads, variables, strict=True))
+
         step(gradients(0))
         for hyper in hypers:
             value = float(optimizer._get_hyper(hyper) * tf.constant(0.5))
@@ -72,7 +76,7 @@ def test_every_hyperparameter_can_change_under_a_traced_step(name, setter):
         return [variable.numpy() for variable in variables], optimizer._decayed_lr(tf.float32)
 
     optimizer, reference = both(name, decay=0.2)
-    hypers = list(reference._hyper)
+    hypers = [h for h in reference._hyper if h != "decay"]  # of which stock ignores a change
     (actual, rate), (expected, stock_rate) = run(optimizer), run(reference)
     assert_same_training(actual, expected, 1e-4)
     assert float(rate) == pytest.approx(float(stock_rate))

@@ -81,8 +81,8 @@ HOOKED = [Centralised, ShiftedRows, ShiftedDuplicates, DecayFirst, HalfRate, Pre
 FUSED = [Aggregated, Unaggregated, Applied]
 
 
-def maker(mixin):
-    return lambda base: type("Mine", (mixin, base), {})(0.05, clipnorm=3.0, decay=0.1)
+def maker(mixin, **options):
+    return lambda base: type("Mine", (mixin, base), {})(0.05, clipnorm=3.0, decay=0.1, **options)
 
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
@@ -95,7 +95,8 @@ def test_an_override_is_called_as_in_stock(mixin, mode):
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "RMSprop", "Ftrl"])
 def test_super_applies_each_rule(name):
     bases = getattr(ours, name), getattr(stock, name)
-    assert_like_stock("legacy", maker(DecayFirst), *bases, tolerance=1e-4)
+    options = {"momentum": 0.5} if name in ("SGD", "RMSprop") else {}
+    assert_like_stock("legacy", maker(DecayFirst, **options), *bases, tolerance=1e-4)
 
 
 def test_a_change_that_the_rule_would_not_read_is_refused():
@@ -154,8 +155,9 @@ def test_a_wrapper_drives_ours_one_variable_at_a_time(mode):
 def test_a_wrapper_drives_ours_on_two_replicas(mirrored_strategy):
     def run(base):
         with mirrored_strategy.scope():
-            model = training.compiled(keras, Lookahead(base(0.05)))
-        training.fit(model, 3)
+            model, wrapper = training.make_model(keras), Lookahead(base(0.05))
+        model.get_layer("table").trainable = False  # TensorFlow fails on its mirrored `cond`
+        training.loop(model, wrapper, 3, mirrored_strategy)
         return model.get_weights()
 
     for actual, expected in zip(run(ours.Adam), run(stock.Adam), strict=True):

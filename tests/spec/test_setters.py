@@ -41,10 +41,10 @@ def test_a_setter_equals_the_argument_or_is_refused_by_name(front, front_end, na
     optimizer, variables = front_end.Adam(**OPTIONS), variables_of(front)
     if built:
         optimizer.build(variables)
-    if built and name in ("lr_map", "groups", "amsgrad", "gradient_accumulation_steps"):
+    if built and name in ("amsgrad", "gradient_accumulation_steps"):
         with pytest.raises(ValueError, match=name):
             setattr(optimizer, name, value)
-        value = front_end.Adam(**OPTIONS).get_config().get(name) or getattr(optimizer, name)
+        value = getattr(front_end.Adam(), name)
     else:
         setattr(optimizer, name, value)
     expected = trained(front_end.Adam(**OPTIONS | {name: value}), variables_of(front))

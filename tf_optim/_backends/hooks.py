@@ -158,7 +158,7 @@ def _final(work: Work, unclipped: bool) -> tf.Tensor | tf.IndexedSlices:
     return (
         g
         if ids is None
-        else tf.IndexedSlices(g, ids, tf.constant(work.member.source.shape, tf.int64))
+        else tf.IndexedSlices(g, ids, tf.constant([*work.member.source.shape], tf.int64))
     )
 
 

@@ -189,6 +189,19 @@ class Branch(Trackable):
         """A checkpoint offers its slots here. Ours are empty, and a stock optimizer's not ours."""
 
 
+class ExportedText(Trackable):
+    """Saved as a `PythonState` is, which a SavedModel would warn of when saved and when loaded."""
+
+    def __init__(self, write: Callable[[], str]) -> None:
+        self._write = write
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"py_state": tf.constant(self._write())}
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> tf.Operation:
+        return tf.no_op()
+
+
 def names_being_restored() -> list[str]:
     """From within `restored_child`, all the children that the checkpoint has at that place."""
     frame: Any = inspect.currentframe()

@@ -75,6 +75,19 @@ def both(first: Any, second: Any) -> Any:
     return tf.logical_and(first, second) if _any_tensor(first, second) else first & second
 
 
+def equal(first: Scalar, second: Scalar) -> Any:
+    """In a TensorFlow 1 graph, `==` and `!=` on a tensor compare identities, not values."""
+    return (
+        tf.equal(tensor(first), tensor(second)) if _any_tensor(first, second) else first == second
+    )
+
+
+def unequal(first: Scalar, second: Scalar) -> Any:
+    if _any_tensor(first, second):
+        return tf.not_equal(tensor(first), tensor(second))
+    return first != second
+
+
 def is_zero(value: Any) -> bool:
     """Whether `value` is known to be 0."""
     return checks.is_number(value) and value == 0

@@ -27,13 +27,13 @@ KERAS3 = _points(
         __init__ __setattr__ apply_gradients build exclude_from_weight_decay variables set_weights
         finalize_variable_values from_config get_config learning_rate load_own_variables
         save_own_variables scale_loss stateless_apply _get_current_learning_rate _use_weight_decay
-        _check_super_called _obj_type _track_variable _untrack_variable _get_variable_index _var_key
+        _check_super_called _obj_type _track_variable _untrack_variable _var_key
     """,
     hooks="update_step _backend_update_step _apply_weight_decay _clip_gradients _clip_by_norm",
     before_step="apply _backend_apply_gradients",
     python_rule="""
         add_variable add_variable_from_reference add_optimizer_variables
-        assign assign_add assign_sub
+        assign assign_add assign_sub _get_variable_index
     """,
     refused="""
         iterations _all_reduce_sum_gradients _backend_increment_gradient_accumulators
@@ -47,11 +47,11 @@ KERAS3 = _points(
 
 V2 = _points(
     called="""
-        __init__ __deepcopy__ __dir__ __getattribute__ __setattr__ add_weight from_config get_config
+        __init__ __deepcopy__ __dir__ __getattribute__ __setattr__ from_config get_config
         get_gradients get_slot_names get_updates get_weights minimize set_weights variables weights
         _assert_valid_dtypes _call_if_callable _compute_gradients _create_all_weights _create_hypers
         _create_slots _get_gradients _init_set_name _serialize_hyperparameter _set_hyper
-        _transform_loss _valid_dtypes _dense_apply_args _sparse_apply_args _fallback_apply_state
+        _transform_loss _valid_dtypes _fallback_apply_state
         _distribution_strategy_scope _HAS_AGGREGATE_GRAD
     """,
     hooks="""
@@ -59,10 +59,13 @@ V2 = _points(
         _prepare _prepare_local _decayed_lr _transform_gradients
     """,
     before_step="apply_gradients _aggregate_gradients _transform_unaggregated_gradients",
-    python_rule="add_slot get_slot _get_hyper _resource_scatter_add _resource_scatter_update",
+    python_rule="""
+        add_slot add_weight get_slot _get_hyper _resource_scatter_add _resource_scatter_update
+    """,
     refused="""
         iterations clipnorm clipvalue global_clipnorm _create_or_restore_slot_variable
         _create_slots_for_sharded_variables _distributed_apply _restore_slot_variable
+        _dense_apply_args _sparse_apply_args
     """,
 )
 

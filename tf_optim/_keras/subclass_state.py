@@ -51,6 +51,7 @@ class SubclassState:
             if id(variable) not in known:
                 name, self._free = f"{EXTRA}{self._free}", self._free + 1
                 state.share(name, variable)
+                known.add(id(variable))
                 added[name] = None
         with compat.outside_traces():
             for name, weight in added.items():

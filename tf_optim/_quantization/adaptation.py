@@ -21,7 +21,7 @@ _MEASUREMENTS_PER_INTERVAL = 4
 
 def measure_if_due(x: tf.Tensor, spec: QuantizeSpec, now: State, name: str, pooled: bool) -> State:
     """`pooled` measures the `x` of all replicas together."""
-    due, update = now.calls % now.interval == 0, _updater(spec, log.open_log(spec.logfile))
+    due, update = tf.equal(now.calls % now.interval, 0), _updater(spec, log.open_log(spec.logfile))
     packed = tf.stack(now)
 
     def totals() -> tf.Tensor:
@@ -62,7 +62,7 @@ def _updater(spec: QuantizeSpec, path: str | None) -> Callable[..., tf.Tensor]:
 
 def _reschedule(spec: QuantizeSpec, now: State) -> State:
     growing = 2 * now.interval <= spec.frequency
-    doubling = growing & (now.tally == _MEASUREMENTS_PER_INTERVAL)
+    doubling = growing & (tf.equal(now.tally, _MEASUREMENTS_PER_INTERVAL))
     return now._replace(
         interval=tf.where(doubling, 2 * now.interval, now.interval),
         tally=tf.where(doubling, tf.ones_like(now.tally), now.tally + tf.cast(growing, tf.int64)),

@@ -19,7 +19,7 @@ def to_levels(x: tf.Tensor, bounds: tf.Tensor, active: Any, narrow: bool = False
     """Rounds to 256 levels (255 if `narrow`) if `active`, and otherwise returns `x`."""
     wide, (lowest, highest) = tf.cast(x, tf.float32), tf.unstack(bounds, 2)
     # XLA's version of the op divides by the width of an empty range.
-    empty = lowest == highest
+    empty = tf.equal(lowest, highest)
     y = tf.quantization.fake_quant_with_min_max_vars(
         wide, lowest, tf.where(empty, 1.0, highest), narrow_range=narrow
     )

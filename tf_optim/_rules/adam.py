@@ -74,7 +74,7 @@ class AdamRule(Rule):
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         v = slots["v"] = approach(slots["v"], g * g, c.one_minus_beta_2)
         if not is_zero(self.clip_sigma):
-            g = tf.where(c.clip_sigma != 0, clamp(g, c.clip_sigma * tf.sqrt(v)), g)
+            g = tf.where(tf.not_equal(c.clip_sigma, 0), clamp(g, c.clip_sigma * tf.sqrt(v)), g)
         m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
         if self.amsgrad:
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])

@@ -17,6 +17,8 @@ class CustomRule(Rule):
     family = "custom"
 
     def check(self, learning_rate: Any, options: Options) -> None:
+        if options.backend == "native" and not any(group.optimizer for group in options.groups):
+            raise ValueError('`backend="native"` needs a built-in rule, not one written in Python.')
         for name, default in (("state_dtype", "float32"), ("lazy", False)):
             holders = options, *(group for group in options.groups if group.optimizer is None)
             if any(getattr(holder, name) not in (None, default) for holder in holders):

@@ -86,7 +86,7 @@ class FtrlRule(Rule):
         root = root_of(slots["accumulator"])
         slots["linear"] += g + c.twice_shrinkage * p - (root - old_root) * c.inverse_rate * p
         z, quadratic = slots["linear"], root * c.inverse_rate + c.twice_l2
-        return tf.where(quadratic != 0, (clamp(z, c.l1) - z) / quadratic, p)
+        return tf.where(tf.not_equal(quadratic, 0), (clamp(z, c.l1) - z) / quadratic, p)
 
 
 class Ftrl(Constructor):

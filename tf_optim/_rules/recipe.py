@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from tf_optim._base import checks, scalars
+from tf_optim._base import checks, scalars, views
 from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Rule
 from tf_optim._spec import options as shared
@@ -35,6 +35,10 @@ class User(Protocol):
         """Takes up changed settings, or raises and stays as it was."""
 
 
+class FixedError(ValueError):
+    """A change would need other state than a user of the recipe has."""
+
+
 class Recipe:
     def __init__(self, owner: RateOwner, rule: Rule, options: Options, first_rate: Any) -> None:
         self.owner, self.rule, self.options, self.first_rate = owner, rule, options, first_rate
@@ -61,7 +65,13 @@ class Recipe:
         return getattr(self.holder(name), name)
 
     def set(self, name: str, value: Any) -> None:
-        self.replace(self._part(name), dataclasses.replace(self.holder(name), **{name: value}))
+        try:
+            self.replace(self._part(name), dataclasses.replace(self.holder(name), **{name: value}))
+        except FixedError:
+            raise ValueError(
+                f"`{name}` decides which state is kept, or how it starts, so it cannot change now "
+                "that the state exists."
+            ) from None
 
     def replace(self, part: str, value: Any) -> None:
         """Changes "rule", "options" or "exclusions" for every user, or for none."""
@@ -85,8 +95,13 @@ class Recipe:
             return scalars.read(value)
         # The variable is float32, as OptimizerV2's users expect. 1 - beta needs more digits, so the
         # number itself serves for as long as the variable holds its rounding.
-        held = scalars.read(self.variables[name])
-        return scalars.select(held == scalars.as_float32(value), value, held)
+        variable = self.variables[name]
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            held = scalars.read(variable)
+        else:  # no checkpoint has it, so a session that was restored may not have initialized it
+            read, unset = (lambda: scalars.read(variable)), (lambda: scalars.tensor(value))
+            held = tf.cond(views.local(variable).is_initialized(), read, unset)
+        return scalars.select(scalars.equal(held, scalars.as_float32(value)), value, held)
 
     def evaluate(self, rate: Any, iterations: tf.Tensor) -> Scalar:
         if scalars.is_schedule(rate):

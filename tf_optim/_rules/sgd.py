@@ -26,7 +26,7 @@ def heavy_ball(c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
     """`c` has the fields of `HeavyBall`."""
     push = c.gradient_gain * g
     a = slots["momentum"] = c.momentum * slots["momentum"] + push
-    return p + c.velocity_gain * tf.where(c.nesterov != 0, c.momentum * a + push, a)
+    return p + c.velocity_gain * tf.where(tf.not_equal(c.nesterov, 0), c.momentum * a + push, a)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -133,10 +133,12 @@ class YellowFinRule(Rule):
         return {name: np.asarray(value, np.float64) for name, value in values.items()}
 
     def started(self, tuner: Tensors, learning_rate: Any) -> Tensors:
-        first, zeroed = self.initial_scalars(learning_rate), tuner["first_rate"] == 0
+        first, zeroed = self.initial_scalars(learning_rate), tf.equal(tuner["first_rate"], 0)
         names = "first_rate", "rate", "clip_level"
         values = {name: tf.where(zeroed, first[name], tuner[name]) for name in names}
-        values["momentum"] = tf.where(tuner["count"] == 0, first["momentum"], tuner["momentum"])
+        values["momentum"] = tf.where(
+            tf.equal(tuner["count"], 0), first["momentum"], tuner["momentum"]
+        )
         return tuner | values
 
     def terms(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
@@ -187,7 +189,7 @@ class YellowFinRule(Rule):
 
         # The first value fills the whole window, which leaves its extremes as they should be.
         shifted = tf.concat([old["window"][1:], [q + _EPSILON]], 0)
-        window = new["window"] = tf.where(t == 1, q + _EPSILON, shifted)
+        window = new["window"] = tf.where(tf.equal(t, 1), q + _EPSILON, shifted)
         r = average("density", density) if self.sparsity_debias else 1.0
         h_min = r * curvature("h_min", tf.reduce_min(window), self.h_min_log_smooth)
         h_max = r * curvature("h_max", tf.reduce_max(window), self.h_max_log_smooth)
@@ -203,7 +205,7 @@ class YellowFinRule(Rule):
         for name, value in (("rate", rate), ("momentum", momentum)):
             if not self.use_unsmoothed_lr_mu:
                 value = approach(old[name], value, 1 - self.beta)
-            new[name] = tf.where(t == 1, old[name], value)
+            new[name] = tf.where(tf.equal(t, 1), old[name], value)
         new["clip_level"] = tf.sqrt(h_max)
         return new
 

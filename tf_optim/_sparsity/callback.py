@@ -84,7 +84,9 @@ class Pruning:
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if logs is not None and self._members:
-            closed = tf.concat([tf.reshape(read(m.gate) == 0, [-1]) for m in self._members], 0)
+            closed = tf.concat(
+                [tf.reshape(tf.equal(read(m.gate), 0), [-1]) for m in self._members], 0
+            )
             logs["sparsity"] = float(closed.numpy().mean())
 
     def _catch_up(self) -> None:
@@ -133,7 +135,7 @@ def _check_share(sparsity: Any) -> float:
 def _close_weakest(member: Member, sparsity: float, norm: str) -> None:
     block, gate = member.layout.gate_block, read(member.gate)
     norms = functions.block_norms(member.weight, norm, block=block)
-    was_open = gate != 0
+    was_open = tf.not_equal(gate, 0)
     ranked = tf.where(was_open, norms, -tf.ones_like(norms))
     stays_open = was_open & functions.strongest(ranked, tf.constant(sparsity, tf.float64))
     kept = Blocks(member.weight, block).spread(stays_open)

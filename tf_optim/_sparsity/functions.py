@@ -82,7 +82,7 @@ def group_lasso_decay(
     if gate is not None:
         gate = read(gate)
         blocks.check_gate(gate)
-        decayed = tf.where(blocks.spread(gate != 0), decayed, blocks.weights)
+        decayed = tf.where(blocks.spread(tf.not_equal(gate, 0)), decayed, blocks.weights)
     _assign(variable, decayed)
 
 
@@ -132,7 +132,7 @@ def prune(
     blocks, norm = Blocks(weights, block), check_norm(norm)
     blocks.check_gate(gate)
     frequency = checks.integer("frequency", frequency, at_least=0)
-    due = _scalar("step", step, tf.float64) % max(frequency, 1) == 0
+    due = tf.equal(_scalar("step", step, tf.float64) % max(frequency, 1), 0)
     if sparsity is None:
         threshold = _scalar("threshold", threshold, blocks.dtype)
     else:

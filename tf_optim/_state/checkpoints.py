@@ -60,6 +60,7 @@ class Node(compat.Branch):
     def __init__(self, owner: Saveable) -> None:
         self._owner = owner
         self._manifest = _Text(self._serialize, lambda text: None)
+        self._exported = compat.ExportedText(lambda: snapshot.dumps(owner.manifest()))
         self._linked: list[int] = []  # for each slot, its variable's position
         self.restore: compat.Restore | None = None  # the latest
         # TensorFlow cannot load the slots of anything but its own optimizers from a SavedModel.
@@ -67,7 +68,10 @@ class Node(compat.Branch):
         self._receiver: Receiver | None = None
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
-        children = {MANIFEST: self._manifest, **self._owner.arrays()}
+        children = {
+            MANIFEST: self._exported if exporting else self._manifest,
+            **self._owner.arrays(),
+        }
         if self.restore is not None:
             self.restore.count_as_restored(children.values())
         return children

@@ -24,11 +24,11 @@ NOT_STARTED = 2.0**62  # beyond any count, so that the lesser of the two is alwa
 
 def encode_scale(scale: Scalar | None) -> Scalar:
     """0 stands for no scale, and so -1 for a scale of 0."""
-    return 0.0 if scale is None else scalars.select(scale == 0, -1.0, scale)
+    return 0.0 if scale is None else scalars.select(scalars.equal(scale, 0), -1.0, scale)
 
 
 def decode_scales(stored: Scalar, default: Scalar) -> Scalar:
-    return scalars.select(stored == 0, default, scalars.maximum(stored, 0.0))
+    return scalars.select(scalars.equal(stored, 0), default, scalars.maximum(stored, 0.0))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,7 +31,7 @@ def initial(spec: QuantizeSpec) -> np.ndarray:
 
 def started(packed: tf.Tensor, spec: QuantizeSpec) -> tf.Tensor:
     """All zeros, which no real state is, stand for the first one."""
-    return tf.where(packed[State._fields.index("interval")] == 0, initial(spec), packed)
+    return tf.where(tf.equal(packed[State._fields.index("interval")], 0), initial(spec), packed)
 
 
 def unpack(packed: tf.Tensor) -> State:

@@ -41,7 +41,9 @@ def overwrite(engine: Engine, members: Sequence[Member]) -> None:
         scale = ledger.decode_scales(
             entries[ledger.LR_SCALES], bucket.overrides.apply("lr_scale", 1.0)
         )
-        moves = bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale != 0
+        moves = scalars.unequal(
+            bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale, 0
+        )
         due = tf.logical_and(moves, entries[ledger.AVERAGE_STARTS] < count)
         for member in chosen.intersection(bucket.members):
             scalars.when(due[member.row], lambda member=member: _adopt(member))  # type: ignore[misc]

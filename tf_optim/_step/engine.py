@@ -16,7 +16,7 @@ from tf_optim._backends.call import Plain, Settings
 from tf_optim._backends.choice import Choice
 from tf_optim._backends.hooks import Hooks
 from tf_optim._base import checks, compat, replicas, scalars, views
-from tf_optim._rules.recipe import Recipe
+from tf_optim._rules.recipe import FixedError, Recipe
 from tf_optim._spec.grouping import Match
 from tf_optim._state import ledger, saving, scales, state, storage
 from tf_optim._state.archive import Archive, Claim
@@ -137,7 +137,7 @@ class Engine:
             if self.built and self._trusts(saved.patterns):
                 pairs = zip(self._state.members, claim.records, strict=True)
                 known = [(r and r.memberships) or m.layout.terms.memberships for m, r in pairs]
-                with contextlib.suppress(_FixedError):
+                with contextlib.suppress(FixedError):
                     self._lay_out_again(self.rulebook, known)
 
     def reset(self, match: Match | None) -> None:
@@ -173,7 +173,7 @@ class Engine:
             shapes = {n: v.shape for n, v in recipe.rule.initial_scalars(1.0).items()}
             kept = {n: tuple(v.shape) for n, v in self._state.tuner(number).items()}
             if kept and kept != shapes:
-                raise _FixedError
+                raise FixedError("The state that is kept cannot change now.")
         known = [member.layout.terms.memberships for member in members]
         if members and rulebook.selectors != self.rulebook.selectors:
             known = rulebook.resolve([member.source for member in members], warn=True)
@@ -189,7 +189,7 @@ class Engine:
         for member, own in zip(self._state.members, memberships, strict=True):
             layout = lay_out(member.layout.index, member.source, rulebook.terms(own))
             if _kept(layout) != _kept(member.layout):
-                raise _FixedError
+                raise FixedError("The state that is kept cannot change now.")
             members.append(dataclasses.replace(member, layout=layout))
         remade = [
             Bucket(
@@ -409,13 +409,6 @@ class Engine:
         start = tf.IndexedSlices([scalars.tensor(turn.clock.count)], [row])
         member.ledger.variables[ledger.FIRST_STEPS].scatter_min(start)
         return turn.apply_rule(member, gradient, call, rate)
-
-
-class _FixedError(ValueError):
-    def __str__(self) -> str:
-        return (
-            "This setting decides which state is kept, or how it starts, so it cannot change now."
-        )
 
 
 def _kept(layout: Layout) -> Any:

@@ -46,7 +46,7 @@ class DynamicScale(NamedTuple):
     def current(self) -> tf.Tensor:
         """A scale that was zeroed is the first one."""
         scale = tf.convert_to_tensor(views.local(self.scale))
-        return tf.where(scale == 0, self.policy.initial_scale, scale)
+        return tf.where(tf.equal(scale, 0), self.policy.initial_scale, scale)
 
     def after(self, finite: tf.Tensor) -> list[tuple[tf.Variable, tf.Tensor]]:
         """This replica's variables, with their values after a step."""
@@ -79,4 +79,4 @@ def judged(scaling: LossScaling, raw: Sequence[Any], summed: bool) -> LossScalin
     overflows = tf.cast(~gradients.all_finite(raw), tf.float32)
     if not summed:
         (overflows,) = replicas.combine([overflows], [False])
-    return scaling._replace(finite=overflows == 0)
+    return scaling._replace(finite=tf.equal(overflows, 0))

@@ -38,7 +38,7 @@ def finish(batch: Batch, gradients: Sequence[Gradient], call: Call, all_given: b
 
     if due:
         with tf.device(batch.device):
-            scalars.when(call.settings.action == UPDATE, work)
+            scalars.when(scalars.equal(call.settings.action, UPDATE), work)
 
 
 def _reshape(context: Context) -> None:
@@ -89,11 +89,11 @@ def take_gradient(member: Member, gradient: tf.Tensor, action: Any) -> None:
     def work() -> None:
         value, updating = (
             tf.cast(gradient, member.layout.compute_dtype),
-            scalars.tensor(action) == UPDATE,
+            scalars.equal(scalars.tensor(action), UPDATE),
         )
         if member.layout.accumulates:
             value = tf.maximum(value, member.arrays[GRADIENT_SUM])
             member.arrays[GRADIENT_SUM].assign(tf.where(updating, tf.zeros_like(value), value))
         storage.write(member.weight, tf.cast(value, member.layout.dtype), updating)
 
-    scalars.when(action != SKIP, work)
+    scalars.when(scalars.unequal(action, SKIP), work)

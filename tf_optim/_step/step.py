@@ -94,7 +94,7 @@ def _conditioning(shared: Shared) -> tuple[Settings, Any]:
     )
     if options.micro_steps > 1:
         settings = settings._replace(micro_steps=scalars.read(shared.counters[MICRO_STEP]) + 1)
-    return settings, both(True, norm_scale != 0)
+    return settings, both(True, scalars.unequal(norm_scale, 0))
 
 
 def _clips(shared: Shared) -> bool:
@@ -151,7 +151,8 @@ def _decide(
         accepted = both(accepted, _has_run(list(measured.values())))
     if scaling is not None and (scaling.dynamic or scaling.finite is not None):
         finite = both(
-            total[calls.OVERFLOWS] == 0, True if scaling.finite is None else scaling.finite
+            scalars.equal(total[calls.OVERFLOWS], 0),
+            True if scaling.finite is None else scaling.finite,
         )
         accepted = both(accepted, finite)
 

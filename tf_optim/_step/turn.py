@@ -53,7 +53,7 @@ class Turn:
         """Which members have had a gradient since the latest update, this one included."""
         if self.all_given or self.options.micro_steps == 1:
             return self.given
-        return select(self.given, 1.0, self._entries(ledger.MARKS)) != 0
+        return scalars.unequal(select(self.given, 1.0, self._entries(ledger.MARKS)), 0)
 
     @functools.cached_property
     def starts(self) -> dict[str, Scalar]:
@@ -110,9 +110,9 @@ class Turn:
         momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
         if options.ema_warmup:
             momentum = scalars.minimum((1 + t) / (10 + t), momentum)
-        settings = {"average_rate": select(t == 1, 1.0, 1 - momentum)}
+        settings = {"average_rate": select(scalars.equal(t, 1), 1.0, 1 - momentum)}
         if options.ema_overwrite_frequency:
-            due = (self.clock.count + 1) % options.ema_overwrite_frequency == 0
+            due = scalars.equal((self.clock.count + 1) % options.ema_overwrite_frequency, 0)
             settings["overwrite"] = select(due, 1.0, 0.0)
         return settings
 

@@ -75,9 +75,8 @@ class _Rebuilding:
         known |= {id(variable) for variable in (*self.by_reference.values(), *self.others)}
         in_state = {id(variable) for variable in engine.state.variables.values()}
         direct = [v for v in own if id(v) not in known and id(v.value) not in in_state]
-        per_variable = any(v.shape for v in self.others) or len(self.others) >= max(
-            len(variables), 2
-        )
+        has_arrays = any(len(variable.shape) for variable in self.others)
+        per_variable = has_arrays or len(self.others) >= max(len(variables), 2)
         self._is_repeatable = not direct and not per_variable
         optimizer._collect_state()
 

@@ -83,6 +83,14 @@ class Subclassing:
             self._collect_state()
         return slot
 
+    def add_weight(self, *args: Any, **kwargs: Any) -> tf.Variable:
+        """The stock method leaves it to the caller to list a variable among the state."""
+        with compat.outside_traces(), self._variable_scope():
+            variable = super().add_weight(*args, **kwargs)  # type: ignore[misc]
+        if ("_create_hypers", self) not in list(compat.callers(2)):
+            compat.V2Fields(self).own_variables.append(variable)
+        return variable
+
     def _has_added(self, var: Any, slot_name: str) -> bool:
         try:
             super().get_slot(var, slot_name)  # type: ignore[misc]
@@ -138,10 +146,9 @@ class Subclassing:
         return list(zip(grads, variables, strict=True))
 
     def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: dict[Any, Any]) -> None:
-        super()._prepare_local(var_device, var_dtype, apply_state)  # type: ignore[misc]
-        own = apply_state[var_device, var_dtype]
-        own.pop(_AS_PREPARED, None)
-        own[_AS_PREPARED] = dict(own)
+        key, stock = (var_device, var_dtype), dict[str, Any]()
+        super()._prepare_local(*key, {key: stock})  # type: ignore[misc]
+        apply_state[key].update(stock | {_AS_PREPARED: stock})
 
     def _rate_in(self, apply_state: Any, var: Any) -> Any:
         """The rate that a subclass has put in place of the step's, or None."""

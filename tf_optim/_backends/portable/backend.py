@@ -58,12 +58,12 @@ def act(
 
     def no_update() -> list[tf.Tensor]:
         if batches[0].options.micro_steps > 1:
-            scalars.when(action == ACCUMULATE, micro_step)
+            scalars.when(scalars.equal(action, ACCUMULATE), micro_step)
         return [tf.zeros([batch.size, SUM_COUNT], tf.float64) for batch in batches]
 
     if not isinstance(action, tf.Tensor):
         return update() if action == UPDATE else no_update()
-    return tf.nest.flatten(tf.cond(action == UPDATE, update, no_update))
+    return tf.nest.flatten(tf.cond(scalars.equal(action, UPDATE), update, no_update))
 
 
 def entries(batch: Batch, gradients: Sequence[Gradient]) -> list[tuple[Member, Gradient]]:

@@ -45,7 +45,7 @@ class Context:
 
     @functools.cached_property
     def moving(self) -> tf.Tensor:
-        return scalars.tensor(self.own(self.call.settings.rate)) != 0
+        return tf.not_equal(scalars.tensor(self.own(self.call.settings.rate)), 0)
 
     def advance_average(
         self, weights: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor] = lambda x: x
@@ -57,10 +57,10 @@ class Context:
         average = rounded(
             storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
         )
-        first = scalars.tensor(self.own(settings.step)) == 1
+        first = tf.equal(scalars.tensor(self.own(settings.step)), 1)
         storage.write(variable, average, None if self.open is None else self.open | first)
         if not scalars.is_zero(settings.overwrite):
-            due = (scalars.tensor(settings.overwrite) != 0) & self.moving
+            due = (tf.not_equal(scalars.tensor(settings.overwrite), 0)) & self.moving
             stored = storage.encode(average, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
             storage.write(self.member.weight, stored, storage.both(due, self.open))
 
@@ -78,7 +78,7 @@ class Work(Context):
         self.listed = self._find_listed_rows()
         self.live = self.listed
         if MARKS in member.arrays and self.listed is not None:
-            self.live = self.listed | (tf.convert_to_tensor(member.arrays[MARKS]) != 0)
+            self.live = self.listed | (tf.not_equal(tf.convert_to_tensor(member.arrays[MARKS]), 0))
         self.active = storage.both(storage.both(self.open, self.by_row(self.live)), self.present)
 
     def _load_raw(self) -> tf.Tensor:
@@ -108,7 +108,7 @@ class Work(Context):
             ones = tf.ones_like(self.gradient.ids, tf.float32)
             return tf.math.unsorted_segment_sum(ones, self.gradient.ids, rows) > 0
         if self.layout.skip_zero_rows:
-            return tf.reduce_any(tf.reshape(self.cleaned != 0, [rows, -1]), 1)
+            return tf.reduce_any(tf.reshape(tf.not_equal(self.cleaned, 0), [rows, -1]), 1)
         return None
 
     def by_row(self, rows: Mask) -> Mask:
@@ -175,7 +175,7 @@ class RowWork(Work):
 
     def _load_raw(self) -> tf.Tensor:
         values, ids, order = self.gradient
-        self.first = ids != tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1]
+        self.first = tf.not_equal(ids, tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1])
         segments = tf.cumsum(tf.cast(self.first, tf.int64)) - 1
         rows = tf.cast(tf.gather(values, order), self.dtype)
         rows = tf.ensure_shape(rows, (None, *self.layout.shape[1:]))
