@@ -65,6 +65,12 @@ def as_float64(value):
     return np.asarray(value.numpy() if hasattr(value, "numpy") else value).astype(np.float64)
 
 
+def along_rows(moment, shape):
+    """A row-wise moment at its variable's shape, as the oracle keeps it."""
+    moment = as_float64(moment)
+    return np.broadcast_to(moment.reshape(moment.shape + (1,) * (len(shape) - moment.ndim)), shape)
+
+
 def assert_close(actual, expected, tolerance=2e-5, slack=0.0, label=""):
     """Within `tolerance` of the array's largest element, plus `slack` for each element."""
     actual, expected = as_float64(actual), as_float64(expected)
@@ -235,24 +241,21 @@ class CheckedRun(Run):
             slack = gap(expected, arrays[name].dtype)
             if arrays[name].dtype == tf.uint8:
                 slack = int8_gap(self.optimizer._engine.member(variable), name)
+            actual = along_rows(state[name], np.shape(expected))
             # A value near 0 keeps the rounding error of the larger ones that it came from.
             last = np.abs(old.slots.get(name, 0))
             peak = self._peaks[index, name] = np.maximum(self._peaks.get((index, name), 0), last)
             limit = slack + self.tolerance / 20 * peak
-            assert_close(state[name], expected, self.tolerance, limit, label(name))
-            parameter.slots[name] = as_float64(state[name]) if np.any(slack) else expected
+            assert_close(actual, expected, self.tolerance, limit, label(name))
+            parameter.slots[name] = as_float64(actual) if np.any(slack) else expected
 
         slack, start = gap(parameter.weights, variable.dtype), old.weights
         if parameter.average is not None:
             # It may be taken of the rounded weights, and may then be copied back to them.
-            size = np.maximum(
-                abs(parameter.average), 0 if old.average is None else abs(old.average)
-            )
-            own = gap(size, arrays["average"].dtype) + gap(
-                np.maximum(size, abs(start)), variable.dtype
-            )
-            own += self.tolerance * np.max(np.abs(parameter.weights - start), initial=0) + slack
             first = start if old.average is None else old.average
+            size = np.maximum(abs(parameter.average), abs(first))
+            own = slack + gap(size, arrays["average"].dtype) + gap(size, variable.dtype)
+            own += self.tolerance * np.max(np.abs(parameter.weights - start), initial=0)
             assert_same_update(
                 state["average"], parameter.average, first, self.tolerance, own, label("average")
             )

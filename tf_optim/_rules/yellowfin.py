@@ -142,7 +142,11 @@ class YellowFinRule(Rule):
         return tuner | values
 
     def terms(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
-        return [slots["mean"] * g, slots["mean"] * slots["mean"], tf.cast(g != 0, g.dtype)]
+        return [
+            slots["mean"] * g,
+            slots["mean"] * slots["mean"],
+            tf.cast(tf.not_equal(g, 0), g.dtype),
+        ]
 
     def tune(self, tuner: Tensors, seen: Observation) -> Tensors:
         norm = tf.sqrt(tf.reduce_sum(seen.squares * seen.clip_scale**2))

@@ -53,7 +53,7 @@ class Context:
         """Moves the average towards the stored `weights`, and overwrites those if that is due."""
         settings, variable = self.call.settings, self.member.arrays[AVERAGE]
         rate, p = self.value(settings.average_rate), tf.cast(weights, self.dtype)
-        average = tf.where(rate == 1, p, approach(tf.cast(variable, self.dtype), p, rate))
+        average = tf.where(tf.equal(rate, 1), p, approach(tf.cast(variable, self.dtype), p, rate))
         average = rounded(
             storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
         )
@@ -112,7 +112,7 @@ class Work(Context):
         return None
 
     def by_row(self, rows: Mask) -> Mask:
-        return None if rows is None else tf.reshape(rows, [-1] + [1] * (len(self.layout.shape) - 1))
+        return None if rows is None else storage.by_row(rows, len(self.layout.shape))
 
     def scaled(self, g: tf.Tensor, factor: Scalar) -> tf.Tensor:
         return g if isinstance(factor, float) and factor == 1 else g * self.value(factor)
