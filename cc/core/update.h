@@ -164,7 +164,8 @@ TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& t
   ClearAccumulator<L>(t, tile);
   // Where the rule's loop can be the first to read the gradient, it is. It then waits for all its
   // arrays at once.
-  const bool reshaped = s.clip_value != 0 || t.factored;
+  const bool reshaped = s.clip_value != 0 || t.factored || t.row_moment_count > 0;
+  double squares = 0;
   if (reshaped) {
     sums.value[kSquares] += squares = Dot<L>(g, g, size);
     g = Clip<L>(s, g, size, gradient_storage);
