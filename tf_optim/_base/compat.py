@@ -276,6 +276,11 @@ def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers())
 
 
+def is_functional(layer: Any) -> bool:
+    """Neither Keras exports the class of a model that is a graph of layers."""
+    return any(base.__name__ == "Functional" for base in type(layer).__mro__)
+
+
 def take_over_activity_loss(wrapper: Any, layer: Any) -> None:
     """Keras 2 would go on reporting the symbolic loss of the model that first called `layer`."""
     wrapper._activity_regularizer = layer.activity_regularizer

@@ -195,7 +195,7 @@ def fake_quantize(wrapper: type[FakeQuantize], model: Any, quant_delay: int) -> 
     missed: list[str] = []
 
     def is_graph(layer: Any) -> bool:
-        return isinstance(layer, keras.Sequential) or hasattr(layer, "_nodes_by_depth")
+        return isinstance(layer, keras.Sequential) or compat.is_functional(layer)
 
     @functools.cache  # nested models may share a layer
     def convert(layer: Any) -> Any:

@@ -296,7 +296,7 @@ class Archive:
                 continue
             variable, value = self._state.variables[name], self.held_arrays.pop(name)
             # An array that belongs to no variable may yet be indexed by their positions.
-            is_safe = self._in_same_order or not name.startswith(EXTRA) or not value.shape
+            is_safe = self._in_same_order or not name.startswith(EXTRA) or not len(value.shape)
             if is_safe and tuple(value.shape) == tuple(variable.shape):
                 self._execute(replicas.assign(variable, tf.cast(value, variable.dtype)))
             else:

@@ -1,0 +1,287 @@
+"""The private names of TensorFlow and Keras: each still works, and only compat has any."""
+
+import ast
+import inspect
+import pathlib
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_optim
+from tf_optim._base import compat, front_ends
+from tf_optim._keras import extension_points
+
+PACKAGE = pathlib.Path(tf_optim.__file__).parent
+TREES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+COMPAT = PACKAGE / "_base" / "compat.py"
+NAMED_TUPLES = {"_fields", "_make", "_replace", "_asdict"}
+PYTORCH = {"_foreach_lerp_"}  # the benchmark's peer
+
+
+def calls_of(tree, *names):
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
+    return [call for call in calls if getattr(call.func, "id", None) in names]
+
+
+def defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.keyword):  # `__dict__.update`
+            yield node.arg
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            if isinstance(node, ast.Name):
+                yield node.id
+            elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+                yield node.slice.value
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls"):
+                yield node.attr
+
+
+def used_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom | ast.Import):
+            text = ast.unparse(node)
+            yield from ["_" + text] * bool(re.search(r"(tensorflow\.python|keras\.src)\b", text))
+    for call in calls_of(tree, "getattr", "hasattr", "setattr"):
+        yield from [call.args[1].value] if isinstance(call.args[1], ast.Constant) else []
+
+
+def test_no_other_module_uses_a_private_name_of_another_package():
+    others = {path: tree for path, tree in TREES.items() if path != COMPAT}
+    known = {name for tree in others.values() for name in defined_in(tree)}
+    known |= NAMED_TUPLES | PYTORCH | extension_points.KERAS3.all | extension_points.V2.all
+    found = {
+        (path.name, name)
+        for path, tree in others.items()
+        for name in used_in(tree)
+        if name == "__internal__" or (name[0] == "_" and name[-2:] != "__" and name not in known)
+    }
+    assert not found
+
+
+def test_nothing_is_read_with_a_default():
+    assert all(len(call.args) == 2 for call in calls_of(TREES[COMPAT], "getattr"))
+
+
+def test_each_function_and_class_is_used_in_this_file():
+    definitions = (n for n in TREES[COMPAT].body if isinstance(n, ast.FunctionDef | ast.ClassDef))
+    used = set(re.findall(r"compat\.(\w+)", pathlib.Path(__file__).read_text()))
+    assert {node.name for node in definitions if node.name[0] != "_"} <= used
+
+
+def test_where_code_runs(tmp_path):
+    seen = []
+
+    class Module(tf.Module):
+        @tf.function(input_signature=[tf.TensorSpec([])])
+        def step(self, x):
+            seen.append((compat.in_xla(), compat.in_export()))
+            with compat.eager_mode():
+                assert tf.executing_eagerly()
+            return x
+
+        def _trackable_children(self, *args, **kwargs):
+            seen.append(list(compat.signatures_being_saved()))
+            return super()._trackable_children(*args, **kwargs)
+
+    module = Module()
+    tf.function(Module.step.python_function, jit_compile=True)(module, 1.0)
+    tf.saved_model.save(module, tmp_path, {"go": module.step})
+    assert seen[0] == (True, False) and (False, True) in seen and ["go"] in seen
+
+
+def test_callers():
+    assert (lambda: list(compat.callers(1)))() == [("test_callers", None)]
+
+
+def test_variables_can_be_made_in_any_trace():
+    made = []
+
+    @tf.function
+    def make(x):
+        with compat.outside_traces():
+            made.append(tf.Variable(1.0))
+
+    make(1), make(2)
+    assert [float(variable) for variable in made] == [1.0, 1.0]
+
+
+def test_kinds_of_tensors():
+    assert compat.kinds_of([tf.zeros([2, 3])]) == ([(2, 3)], [tf.float32.as_datatype_enum])
+    assert compat.kinds_of([np.zeros(2)]) is None
+
+
+def test_a_handle_is_captured_at_each_call():
+    current = [tf.Variable(1.0)]
+
+    @tf.function
+    def read():
+        ((_, handle),) = compat.capture_at_each_call(0, lambda: current[0].handle)
+        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+        compat.keep_from_clusters(value.op)
+        assert value.op.get_attr("_XlaCompile") is False
+        return value
+
+    first, current[0] = float(read()), tf.Variable(2.0)
+    assert (first, float(read())) == (1.0, 2.0)
+
+
+def test_a_trace_asks_about_the_resources_of_its_ops():
+    variable, asked = tf.Variable(1.0), set()
+
+    def note_the_types_of_ops(op, reads, writes):
+        asked.add(op.type)
+        return False
+
+    compat.on_ordering(note_the_types_of_ops)
+    tf.function(lambda: variable.assign_add(1.0))()
+    assert "AssignAddVariableOp" in asked
+
+
+def test_copies_of_a_mirrored_variable(mirrored_strategy):
+    devices, merges = [], []
+
+    def create(next_creator, **kwargs):
+        copy = next_creator(**kwargs)
+        devices.append(copy.device)
+        return copy
+
+    with mirrored_strategy.scope(), compat.for_each_copy(create):
+        variable = tf.Variable(0.0)
+    assert devices == [copy.device for copy in variable.values]
+    assert len({compat.unique_key(each) for each in (variable, *variable.values)}) == 1
+    assert compat.unique_key(variable) != compat.unique_key(tf.Variable(0.0))
+
+    def step():
+        number = int(tf.distribute.get_replica_context().replica_id_in_sync_group)
+        assert compat.running_copy(variable) is variable.values[number]
+        with compat.updating_own_copy():
+            variable.assign(number + 1.0)
+        compat.merged(lambda: merges.append(None))
+
+    mirrored_strategy.run(step)
+    assert [float(copy) for copy in variable.values] == [1.0, 2.0] and len(merges) == 1
+
+
+def test_sharded_variables():
+    shards = [tf.Variable([1.0]), tf.Variable([2.0])]
+    assert compat.is_sharded(compat.sharded(shards, "table")) and not compat.is_sharded(shards[0])
+
+
+def test_a_branch_reads_children_that_it_never_had(tmp_path):
+    seen = {}
+
+    class Text(tf.train.experimental.PythonState):
+        def serialize(self):
+            return ""
+
+        def deserialize(self, text):
+            restore = compat.Restore(receiver)
+            seen.update(restore.read())
+            restore.count_as_restored([spare])
+
+    class Branch(compat.Branch):
+        def __init__(self, **children):
+            self.children = children
+
+        def checkpoint_children(self, exporting):
+            return self.children
+
+        def restored_child(self, name, children):
+            seen["names"] = sorted(compat.names_being_restored())
+            return children.get(name)
+
+    spare, receiver = tf.Variable(0.0), Branch(text=Text())
+    path = tf.train.Checkpoint(b=Branch(text=Text(), array=tf.Variable(3.0))).save(tmp_path / "c")
+    tf.train.Checkpoint(b=receiver).restore(path).assert_consumed()
+    assert seen == {"names": ["array", "text"], "array": 3.0}
+
+
+def test_exported_text(tmp_path):
+    module = tf.Module()
+    module.text = compat.ExportedText(lambda: "words")
+    assert compat.tracked(module)["text"] is module.text
+    tf.saved_model.save(module, tmp_path)
+    key = "text/.ATTRIBUTES/py_state"
+    assert tf.train.load_variable(str(tmp_path / "variables" / "variables"), key) == b"words"
+
+
+def test_layers_and_callbacks(keras, front):
+    inner = keras.layers.Dense(1, activity_regularizer="l2")
+    inputs = keras.Input((2,))
+    model = keras.Model(inputs, keras.Sequential([inner])(inputs))
+    assert inner in compat.sublayers(model)
+    assert compat.is_functional(model) and not compat.is_functional(inner)
+    if front == "legacy":
+        wrapper, callback = keras.layers.Layer(), keras.callbacks.Callback()
+        compat.take_over_activity_loss(wrapper, inner)
+        assert wrapper.activity_regularizer is inner.activity_regularizer and not inner.losses
+        compat.accept_tensor_logs(callback)
+        assert keras.callbacks.CallbackList([callback])._supports_tf_logs
+
+
+def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
+    classes = keras.optimizers if front == "keras3" else keras.optimizers.legacy
+    with mirrored_strategy.scope():
+        assert compat.strategy_of(classes.SGD()) is mirrored_strategy
+    optimizer, variable = classes.Adam(0.5), tf.Variable([1.0])
+    optimizer.apply_gradients([(tf.ones([1]), variable)])
+    fields = (compat.Keras3Fields if front == "keras3" else compat.V2Fields)(optimizer)
+    names = [name for name, value in vars(type(fields)).items() if isinstance(value, property)]
+    assert all(getattr(fields, name) is not None for name in names) and int(fields.counter) == 1
+    if front == "keras3":
+        assert fields.indices == {fields.key(variable): 0}
+        fields.track(keras.Variable(7.0))
+        assert float(optimizer.variables[-1]) == 7.0
+    else:
+        assert fields.without_slots([]).keys() <= vars(optimizer).keys()
+        assert compat.V2_ATTRIBUTES.keys() <= vars(classes.Ftrl()).keys()
+        wrapper = compat.V2WrapperFields(keras.mixed_precision.LossScaleOptimizer(optimizer))
+        assert [*map(float, wrapper.scale_and_count()), int(wrapper.add_counter("n"))] == [
+            2**15,
+            0,
+            0,
+        ]
+        with tf.Graph().as_default():
+            fields.track_in_session(keras, in_graph := tf.Variable(2.0))
+            assert fields.session(keras).run(in_graph) == 2.0
+
+
+def test_each_array_of_each_stock_class_is_found(keras, front):
+    classes = keras.optimizers if front == "keras3" else keras.optimizers.legacy
+    everything = {"amsgrad": True, "momentum": 0.5, "centered": True}
+    for name, arrays in compat.STOCK_ARRAYS.items():
+        if not hasattr(classes, name):
+            continue
+        cls, variable = getattr(classes, name), tf.Variable(tf.ones([2, 2]))
+        takes = inspect.signature(cls.__init__).parameters
+        optimizer = cls(**{key: value for key, value in everything.items() if key in takes})
+        optimizer.apply_gradients([(tf.ones([2, 2]), variable)])
+        wanted = {pair[front == "legacy"] for pair in arrays.values()}
+        state = compat.read_stock(optimizer, "keras3" if front == "keras3" else "v2", wanted)
+        assert isinstance(state, compat.StockState) and state.calls == 1
+        assert [set(found) for found in state.arrays.values()] == [wanted], name
+
+
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
+def test_reading_beside_an_entry_of_a_keras3_file(tmp_path):
+    import keras
+
+    seen = []
+
+    class Reader(keras.layers.Identity):
+        def load_own_variables(self, store):
+            assert compat.is_keras3_file(store) and not compat.is_keras3_file({})
+            if compat.can_read_beside(store):
+                seen.append(compat.entry_beside(store, "../dense")["0"][()])
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), Reader()])
+    model.save_weights(tmp_path / "x.weights.h5")
+    model.load_weights(tmp_path / "x.weights.h5")
+    if tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10):
+        np.testing.assert_array_equal(seen, [model.get_weights()[0]])
