@@ -62,11 +62,11 @@ TF_OPTIM_INLINE void ForEachTileIn(const Tensor& t, int64_t begin, int64_t end, 
 }
 
 // Like ForEachTileIn for rows [first, last) of a gated matrix. The rows of a band of blocks have
-// the same tiles, so it finds them once. Where they leave gaps, each requests the next but one.
+// the same tiles, so it finds them once. Where they leave gaps, each requests a later one.
 template <class Visit>
 TF_OPTIM_INLINE void ForEachTileByStrips(const Tensor& t, int64_t first, int64_t last,
                                          bool closed_too, Visit&& visit) {
-  constexpr int kStripsAtOnce = 32, kTilesAhead = 2;
+  constexpr int kStripsAtOnce = 32, kTilesAhead = 4;
   const Geometry& m = t.geometry;
   for (int64_t top = first, bottom; top < last; top = bottom) {
     bottom = Min((top / m.block_rows + 1) * m.block_rows, last);

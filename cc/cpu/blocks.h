@@ -19,23 +19,15 @@ TF_OPTIM_INLINE T* TileOf(const Buffer& buffer, const Tile& tile) {
   return static_cast<T*>(buffer.data) + tile.offset;
 }
 
-// Calls f(at) for the first position of each pair of blocks in [begin, end), and between() once in
-// every kQuickTurn elements.
+// Calls f(at) for the first position of each block in [begin, end), and between() once in every
+// kQuickTurn elements.
 template <class Between, class F>
-TF_OPTIM_INLINE void ForEachPair(int64_t begin, int64_t end, Between&& between, F&& f) {
+TF_OPTIM_INLINE void ForEachBlock(int64_t begin, int64_t end, Between&& between, F&& f) {
   for (int64_t at = begin; at < end; at += kQuickTurn) {
     between();
     TF_OPTIM_UNROLL
-    for (int pair = 0; pair < kQuickTurn; pair += 2 * kBlock) f(at + pair);
+    for (int block = 0; block < kQuickTurn; block += kBlock) f(at + block);
   }
-}
-
-template <class Between, class F>
-TF_OPTIM_INLINE void ForEachBlock(int64_t begin, int64_t end, Between&& between, F&& f) {
-  ForEachPair(begin, end, between, [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
-    f(at);
-    f(at + kBlock);
-  });
 }
 
 TF_OPTIM_INLINE void StoreWidened(Halves bits, float* x) {
@@ -54,17 +46,24 @@ struct RoundedTile {
   int base[kGroupsPerTile], shift[kGroupsPerTile];
 };
 
+TF_OPTIM_STAGE void EncodeGenerally(uint16_t* blocks, int size, Noise noise, Buffer to) {
+  for (int at = 0; at < size; at += kBlock) {
+    StoreHalves(LoadVector<Halves>(blocks + at), blocks + at);
+  }
+  StoreNarrow<CpuLanes>(blocks, {0, size, 0, 0, 0, true, true}, noise, to);
+}
+
 // Takes one int8 slot's tile through the two loops that encode it.
 template <bool kSigned>
 class Int8Encoder {
  public:
-  TF_OPTIM_INLINE Int8Encoder(const float* x, const Tile& tile, const Buffer& to, RoundedTile& own)
-      : x_(x), bytes_(TileOf<uint8_t>(to, tile)), ranges_(to.ranges + tile.group), own_(own) {
+  TF_OPTIM_INLINE Int8Encoder(const Tile& tile, const Buffer& to, RoundedTile& own)
+      : bytes_(TileOf<uint8_t>(to, tile)), ranges_(to.ranges + tile.group), own_(own) {
     for (int group = 0; group < kGroupsPerTile; ++group) own.lowest[group] = own.highest[group] = 0;
   }
 
-  TF_OPTIM_INLINE void Round(int64_t at, const BlockNoise& noise) {
-    const Halves bits = LoadRounded(x_ + at, noise);
+  TF_OPTIM_INLINE void Round(int64_t at, const float* block, const BlockNoise& noise) {
+    const Halves bits = LoadRounded(block, noise);
     StoreVector(bits, own_.blocks + at);
     extremes_.Include(Magnitudes<kSigned>(bits));
   }
@@ -95,20 +94,39 @@ class Int8Encoder {
     codec_ = BlockMinifloat<kSigned>(covering);
   }
 
-  TF_OPTIM_INLINE void EncodePair(int64_t at, Halves noise, Halves next_noise) const {
-    const uint16_t* bits = own_.blocks + at;
-    StoreBytes(codec_.Encode(LoadVector<Halves>(bits), noise),
-               codec_.Encode(LoadVector<Halves>(bits + kBlock), next_noise), bytes_ + at);
+  TF_OPTIM_INLINE void Encode(int64_t at, Halves noise) const {
+    StoreBytes(codec_.Encode(LoadVector<Halves>(own_.blocks + at), noise), bytes_ + at);
   }
 
- private:
-  const float* x_;
+  TF_OPTIM_INLINE void EncodeOdd(int size, Noise noise) const {
+    EncodeGenerally(own_.blocks, size, noise, {bytes_, ranges_, DType::kUInt8, kSigned});
+  }
+
+ protected:
   uint8_t* bytes_;
   int16_t* ranges_;
+
+ private:
   RoundedTile& own_;
   Extremes extremes_;
   BlockMinifloat<kSigned> codec_{{}};
 };
+
+// The second of those loops.
+template <class Between, class... Encoders>
+TF_OPTIM_INLINE void EncodeRounded(const Tile& tile, Noise noise, Between&& between,
+                                   Encoders&... encoders) {
+  const int size = tile.size;
+  if (!(encoders.ChooseRanges() && ...)) return (encoders.EncodeOdd(size, noise), ...);
+  Halves low = BlockNoise(noise).Low();
+  for (int begin = 0; begin < size; begin += kTile) {
+    (encoders.BeginEncoding(begin / kTile), ...);
+    ForEachBlock(begin, Min(begin + kTile, size), between, [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
+      (encoders.Encode(at, low >> 8), ...);
+      low += static_cast<uint16_t>(BlockNoise::kStep);
+    });
+  }
+}
 
 class CpuBlocks {
  public:
@@ -138,21 +156,20 @@ class CpuBlocks {
       const Buffer* to = t.slots + k;
       const auto store_int8 = [&](auto... encoders) TF_OPTIM_INLINE_LAMBDA {
         count = sizeof...(encoders);
-        if (StoreInt8(tile.size, noise, cursor, encoders...)) return;
-        for (int odd = 0; odd < count; ++odd) StoreOdd(values[k + odd], tile, key, to[odd]);
+        StoreInt8(values + k, tile, noise, cursor, encoders...);
       };
       count = 1;
       if (to->dtype == DType::kFloat32) continue;
       if (to->dtype == DType::kBFloat16) {
         StoreBFloat16(values[k], tile, noise, cursor, *to);
       } else if (!to->is_signed) {
-        store_int8(Int8Encoder<false>(values[k], tile, *to, rounded[0]));
+        store_int8(Int8Encoder<false>(tile, *to, rounded[0]));
       } else if (k + 1 < t.slot_count && to[1].dtype == DType::kUInt8 && !to[1].is_signed) {
         // Two moments, such as Adam's, share their loops and the making of the noise.
-        store_int8(Int8Encoder<true>(values[k], tile, to[0], rounded[0]),
-                   Int8Encoder<false>(values[k + 1], tile, to[1], rounded[1]));
+        store_int8(Int8Encoder<true>(tile, to[0], rounded[0]),
+                   Int8Encoder<false>(tile, to[1], rounded[1]));
       } else {
-        store_int8(Int8Encoder<true>(values[k], tile, *to, rounded[0]));
+        store_int8(Int8Encoder<true>(tile, *to, rounded[0]));
       }
     }
   }
@@ -204,36 +221,21 @@ class CpuBlocks {
     });
   }
 
-  // Returns false, with nothing written, if a group needs the general encoder.
   template <class... Encoders>
-  static TF_OPTIM_INLINE bool StoreInt8(int size, Noise first, Cursor& cursor,
-                                        Encoders&... encoders) {
-    constexpr auto kStep = static_cast<uint16_t>(BlockNoise::kStep);
+  static TF_OPTIM_INLINE void StoreInt8(float* const* values, const Tile& tile, Noise first,
+                                        Cursor& cursor, Encoders&... encoders) {
+    const float* x[] = {values[0], values[sizeof...(encoders) - 1]};
     const auto turn = [&] { cursor.Turn(); };
     BlockNoise noise(first);
-    Halves low = noise.Low();
-    for (int begin = 0; begin < size; begin += kTile) {
+    for (int begin = 0, size = tile.size; begin < size; begin += kTile) {
       ForEachBlock(begin, Min(begin + kTile, size), turn, [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
-        (encoders.Round(at, noise), ...);
+        int k = 0;
+        (encoders.Round(at, x[k++] + at, noise), ...);
         noise.Advance();
       });
       (encoders.EndRounding(begin / kTile), ...);
     }
-    if (!(encoders.ChooseRanges() && ...)) return false;
-    for (int begin = 0; begin < size; begin += kTile) {
-      (encoders.BeginEncoding(begin / kTile), ...);
-      ForEachPair(begin, Min(begin + kTile, size), turn, [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
-        const Halves next = low + kStep;
-        (encoders.EncodePair(at, low >> 8, next >> 8), ...);
-        low = next + kStep;
-      });
-    }
-    return true;
-  }
-
-  static TF_OPTIM_STAGE void StoreOdd(const float* x, const Tile& tile, uint32_t key,
-                                      const Buffer& to) {
-    StoreSlot<CpuLanes>(x, tile, key, kSlotStream, to);
+    EncodeRounded(tile, first, turn, encoders...);
   }
 };
 

@@ -84,7 +84,7 @@ struct CpuLanes {
 
   static TF_OPTIM_INLINE void Prefetch(const void* base, int64_t offset, int bytes) {
     const uintptr_t first = reinterpret_cast<uintptr_t>(base) + static_cast<uintptr_t>(offset);
-    for (int at = 0; at < bytes; at += kCacheLine) PrefetchLine(first + at);
+    for (int at = 0; at < bytes; at += kCacheLine) PrefetchFarLine(first + at);
   }
 
   static TF_OPTIM_INLINE void PrefetchStream(const Buffer& from, const Tile& tile) {
