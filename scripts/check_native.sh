@@ -1,10 +1,11 @@
 #!/bin/bash
 # The checks of the C++ and CUDA kernels that need builds of their own. None needs a GPU.
 #
-#   scripts/check_native.sh [symbols] [declarations] [spills] [memory] [threads]   (default: all)
+#   scripts/check_native.sh [symbols] [vectors] [declarations] [spills] [memory] [threads]
 #
-# It needs g++, cmake and a `python` with pybind11, NumPy and pytest. `declarations` and `spills` also
-# need tf_optim and the NVIDIA packages that .ci/run installs. Builds go to $BUILD.
+# The default is all of them.
+# It needs g++, cmake and a `python` with pybind11, NumPy and pytest. `vectors` also needs tf_optim,
+# and `declarations` and `spills` the NVIDIA packages that .ci/run installs. Builds go to $BUILD.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 BUILD=${BUILD:-build/checks}
@@ -20,6 +21,14 @@ check_symbols() {
     echo "The symbols above are outside the namespace of their instruction set." >&2
     return 1
   fi
+}
+
+check_vectors() {
+  if [[ $(uname -m) != x86_64 ]]; then
+    echo "Skipped: it reads only x86-64."
+    return
+  fi
+  python scripts/check_vectors.py
 }
 
 # cc/cuda declares the driver's and NVRTC's functions itself. This compares them with the headers.
@@ -73,10 +82,10 @@ check_threads() {
     tests/kernels/test_cpu.py -k threads
 }
 
-(($#)) || set -- symbols declarations spills memory threads
+(($#)) || set -- symbols vectors declarations spills memory threads
 for name; do
   if ! declare -F "check_$name" >/dev/null; then
-    echo "Unknown check '$name'. There are: symbols, declarations, spills, memory, threads." >&2
+    echo "Unknown check '$name'. There are: symbols, vectors, declarations, spills, memory, threads." >&2
     exit 2
   fi
   echo "--- [$SECONDS s] $name"

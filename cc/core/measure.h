@@ -25,14 +25,21 @@ TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile&
       TF_OPTIM_UNROLL
       for (int k = 0; k < R::kSlots; ++k) slots[k] = LoadSlot<L>(t.slots[k], tile, slot_storage[k]);
       const R rule = MakeRule<R>(s);
-      TF_OPTIM_UNROLL
-      for (int term = 0; term < kSumCount - kRuleSums; ++term) {
-        sums.value[kRuleSums + term] += L::Sum(tile.size, [&](int i, int) {
-          float slot[kMaxSlots] = {};
-          TF_OPTIM_UNROLL
-          for (int k = 0; k < R::kSlots; ++k) slot[k] = slots[k][i];
-          return rule.Term(term, g[i], R::kTermsReadWeights ? p[i] : 0.0f, slot);
-        });
+      const auto term = [&](int which, int i) TF_OPTIM_INLINE_LAMBDA {
+        float slot[kMaxSlots] = {};
+        TF_OPTIM_UNROLL
+        for (int k = 0; k < R::kSlots; ++k) slot[k] = slots[k][i];
+        return rule.Term(which, g[i], R::kTermsReadWeights ? p[i] : 0.0f, slot);
+      };
+      if constexpr (L::kInPlace) {
+        const typename L::FactoredCursors cursors(t, tile, R::kFactored);
+        L::template AddSums<kSumCount - kRuleSums>(tile.size, term, sums.value + kRuleSums,
+                                                   cursors);
+      } else {
+        TF_OPTIM_UNROLL
+        for (int k = 0; k < kSumCount - kRuleSums; ++k) {
+          sums.value[kRuleSums + k] += L::Sum(tile.size, [&](int i, int) { return term(k, i); });
+        }
       }
     }
   });

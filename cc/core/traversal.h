@@ -12,9 +12,10 @@ constexpr int64_t kIdsAhead = 4;
 
 // Long tiles pay where arithmetic sets the pace, and need all their arrays to be prefetched, since
 // the hardware does that well only if they take short turns. See Note [Steady prefetching].
-TF_OPTIM_INLINE bool TakesLongTiles(const Tensor& t) {
-  return t.slot_count > 0 && t.slots[0].dtype != DType::kFloat32 && !t.factored &&
-         t.row_moment_count == 0 && t.accumulator == nullptr &&
+TF_OPTIM_INLINE bool TakesLongTiles(const Tensor& t, Pass pass) {
+  const bool narrow = t.slot_count > 0 && t.slots[0].dtype != DType::kFloat32;
+  const bool busy = t.factored ? t.slot_count == 0 : narrow && pass == Pass::kUpdate;
+  return busy && pass != Pass::kMeasure && t.row_moment_count == 0 && t.accumulator == nullptr &&
          (!t.has_average || t.average.dtype == DType::kBFloat16);
 }
 
@@ -160,7 +161,7 @@ TF_OPTIM_INLINE void ForEachTile(const Tensor& t, const Settings& s, Pass pass, 
   if constexpr (L::kInPlace) {
     if (t.by_strips) return ForEachTileByStrips(t, first, last, closed_too, visit);
   }
-  const int longest = L::kInPlace && pass == Pass::kUpdate && TakesLongTiles(t) ? kLongTile : kTile;
+  const int longest = L::kInPlace && TakesLongTiles(t, pass) ? kLongTile : kTile;
   Tile tile = {};
   tile.live = true;
   for (int64_t unit = first; unit < last; ++unit) {

@@ -20,7 +20,7 @@ template <class L, class R>
 constexpr bool kLoopSums = L::kInPlace && R::kSlots > 0;
 
 // Scales the gradient, decays the weights and applies the rule, in one loop. Returns the sum of the
-// squares of `g` if kLoopSums, and otherwise NaN.
+// squares of `g`, or NaN where the loop does not take it.
 template <class L, class R>
 TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile,
                                const RowMoments& row, const float* g, float scale, float* p,
@@ -48,6 +48,8 @@ TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& t
     // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
     if (rule.Branches()) return L::Sum(tile.size, step, cursors);
     return L::Sum(tile.size, step, cursors);
+  } else if constexpr (L::kInPlace && R::kFactored) {
+    return L::Sum(tile.size, step, typename L::FactoredCursors(t, tile, true));
   } else {
     L::Each(0, tile.size, step);
     return FromBits(kMagnitudeMask);

@@ -21,6 +21,7 @@ class CpuBlocks;
 
 struct CpuLanes {
   using Blocks = CpuBlocks;
+  using FactoredCursors = PageCursors;
   using Cursors = RuleCursors;
 
   static constexpr int kSize = kLongTile;
@@ -54,24 +55,39 @@ struct CpuLanes {
     TF_OPTIM_INLINE void Turn() {}
   };
 
-  // Sixteen running sums, whatever the vector width, so that all instruction sets agree.
-  template <class F, class Ahead = NoCursors>
-  static TF_OPTIM_INLINE float Sum(int size, F&& f, Ahead ahead = {}) {
+  // Adds the sum of f(n, i) to totals[n], for each n in one loop. Each has sixteen running sums,
+  // whatever the vector width, so that all instruction sets agree.
+  template <int kCount, class F, class Total, class Ahead>
+  static TF_OPTIM_INLINE void AddSums(int size, F&& f, Total* totals, Ahead ahead) {
     constexpr int kWidth = 16;
     static_assert(kWidth == kSlowTurn);
-    float sums[kWidth] = {};
+    float sums[kCount][kWidth] = {};
     int at = 0;
     for (; at + kWidth <= size; at += kWidth) {
       ahead.Turn();
       TF_OPTIM_INDEPENDENT
 #pragma GCC unroll 1
-      for (int k = 0; k < kWidth; ++k) sums[k] += f(at + k, at + k);
+      for (int k = 0; k < kWidth; ++k) {
+        TF_OPTIM_UNROLL
+        for (int n = 0; n < kCount; ++n) sums[n][k] += f(n, at + k);
+      }
     }
-    for (int k = 0; k < 8; ++k) sums[k] += sums[k + 8];
-    for (int k = 0; k < 4; ++k) sums[k] += sums[k + 4];
-    float total = (sums[0] + sums[2]) + (sums[1] + sums[3]);
-    TF_OPTIM_INDEPENDENT
-    for (; at < size; ++at) total += f(at, at);
+    TF_OPTIM_UNROLL
+    for (int n = 0; n < kCount; ++n) {
+      float* own = sums[n];
+      for (int k = 0; k < 8; ++k) own[k] += own[k + 8];
+      for (int k = 0; k < 4; ++k) own[k] += own[k + 4];
+      float total = (own[0] + own[2]) + (own[1] + own[3]);
+      TF_OPTIM_INDEPENDENT
+      for (int i = at; i < size; ++i) total += f(n, i);
+      totals[n] += total;
+    }
+  }
+
+  template <class F, class Ahead = NoCursors>
+  static TF_OPTIM_INLINE float Sum(int size, F&& f, Ahead ahead = {}) {
+    float total = -0.0f;
+    AddSums<1>(size, [&](int, int i) TF_OPTIM_INLINE_LAMBDA { return f(i, i); }, &total, ahead);
     return total;
   }
 

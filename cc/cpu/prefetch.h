@@ -1,4 +1,4 @@
-// Two ways to request consecutive memory early, where the hardware's prefetcher leaves time unused.
+// Ways to request memory early, where the hardware's prefetcher leaves time unused.
 // An address here need not be valid.
 #ifndef TF_OPTIM_CPU_PREFETCH_H_
 #define TF_OPTIM_CPU_PREFETCH_H_
@@ -24,18 +24,22 @@ TF_OPTIM_INLINE uintptr_t AddressOf(const Buffer& buffer, int64_t offset) {
   return reinterpret_cast<uintptr_t>(buffer.data) + offset * ElementBytes(buffer);
 }
 
-// For a pass that reads only one array. A core gets more from memory the more pages it reads
-// at once: a sum of squares took 0.7 of the time with eight as with one. So each piece of [begin,
-// end) requests a line in each of the next eight pages, and by the time a page is read all of it
-// has been.
+// A core gets more from memory the more pages it reads at once: a sum of squares took 0.7 of the
+// time with eight as with one. So each piece of eight lines stands for a line in each of the next
+// eight pages, and by the time a page is read all of it has been requested.
+constexpr uintptr_t kPage = 4096, kPagesAtOnce = 8;
+
+TF_OPTIM_INLINE uintptr_t LineOfLaterPage(uintptr_t at, uintptr_t later) {
+  return (at & -kPage) + later * kPage +
+         (at % kPage + (kPagesAtOnce - later) * kPage) / kPagesAtOnce;
+}
+
+// For a pass that reads only one array.
 TF_OPTIM_INLINE void PrefetchPages(uintptr_t begin, uintptr_t end) {
-  constexpr uintptr_t kPage = 4096, kPages = 8, kPiece = kPages * kCacheLine;
+  constexpr uintptr_t kPiece = kPagesAtOnce * kCacheLine;
   for (uintptr_t at = (begin + kPiece - 1) & -kPiece; at < end; at += kPiece) {
-    const uintptr_t first = (at & -kPage) + at % kPage / kPages;
 #pragma GCC unroll 8
-    for (uintptr_t k = 1; k <= kPages; ++k) {
-      PrefetchLine(first + k * kPage + (kPages - k) * (kPage / kPages));
-    }
+    for (uintptr_t k = 1; k <= kPagesAtOnce; ++k) PrefetchLine(LineOfLaterPage(at, k));
   }
 }
 
@@ -87,6 +91,31 @@ struct RuleCursors {
     floats.Turn();
     slots.Turn();
   }
+};
+
+// The loops of a factored rule, whose only large arrays are the weights and the gradient, request
+// them as PrefetchPages does, but a line at a time.
+class PageCursors {
+ public:
+  TF_OPTIM_INLINE PageCursors(const Tensor& t, const Tile& tile, bool wanted)
+      : weight_(AddressOf(t.weight, tile.offset)),
+        gradient_(AddressOf(t.gradient, tile.offset)),
+        on_(wanted && !t.sparse && t.gate == nullptr && t.weight.dtype == DType::kFloat32 &&
+            t.gradient.dtype == DType::kFloat32) {}
+
+  TF_OPTIM_INLINE void Turn() {
+    if (!on_) return;
+    PrefetchFarLine(Scattered(weight_ += kCacheLine));
+    PrefetchFarLine(Scattered(gradient_ += kCacheLine));
+  }
+
+ private:
+  static TF_OPTIM_INLINE uintptr_t Scattered(uintptr_t at) {
+    return LineOfLaterPage(at, at / kCacheLine % kPagesAtOnce + 1);
+  }
+
+  uintptr_t weight_, gradient_;
+  bool on_;
 };
 
 // The encoders, which are two loops for most rules, request the second half.

@@ -68,7 +68,6 @@ _TORCH_ADAM = Contender(
     "PyTorch fused", partial(pytorch, make=lambda torch, p: torch.optim.Adam(p, fused=True))
 )
 _WHOLE_STEP: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
-_NARROW = "tf_optim, int8 state, bfloat16 average"
 _GATED: dict[str, Any] = {"groups": [tf_optim.Group("", gate_block=(64, 64))]}
 
 
@@ -115,7 +114,13 @@ SUITES = {
                 ema_dtype="bfloat16",
                 **_WHOLE_STEP,
             ),
-            _ours(_NARROW, "AdamW", state_dtype="int8", ema_dtype="bfloat16", **_WHOLE_STEP),
+            _ours(
+                "tf_optim, int8 state, bfloat16 average",
+                "AdamW",
+                state_dtype="int8",
+                ema_dtype="bfloat16",
+                **_WHOLE_STEP,
+            )._replace(against="PyTorch fused"),
             _keras3("AdamW", **_WHOLE_STEP),
             _keras3("AdamW", "xla", **_WHOLE_STEP),
             Contender(
@@ -162,7 +167,7 @@ SUITES = {
     "adafactor": Suite(
         "MiniLM, Adafactor",
         workloads.minilm,
-        [_ours("tf_optim", "Adafactor"), _keras3("Adafactor")],
+        [_ours("tf_optim", "Adafactor"), _keras3("Adafactor"), _ours("tf_optim Adam", "Adam")],
     ),
     "yellowfin": Suite(
         "MiniLM, YellowFin",
