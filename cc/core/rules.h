@@ -3,12 +3,18 @@
 #define TF_OPTIM_CORE_RULES_H_
 
 #include "cc/core/compiled.h"
+#include "cc/core/rules/adadelta.h"
 #include "cc/core/rules/adafactor.h"
 #include "cc/core/rules/adagrad.h"
 #include "cc/core/rules/adam.h"
+#include "cc/core/rules/adamax.h"
+#include "cc/core/rules/addons_adam.h"
 #include "cc/core/rules/ftrl.h"
+#include "cc/core/rules/lamb.h"
 #include "cc/core/rules/lion.h"
+#include "cc/core/rules/nadam.h"
 #include "cc/core/rules/rmsprop.h"
+#include "cc/core/rules/schedule_free.h"
 #include "cc/core/rules/sgd.h"
 #include "cc/core/rules/yellowfin.h"
 
@@ -43,7 +49,9 @@ struct RuleList {
 using Rules = RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
                        Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>,
                        RmsProp<true, false>, RmsProp<true, true>, Adafactor<true, false>,
-                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>>;
+                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>,
+                       Adamax, Adadelta, Nadam, Lamb, ScheduleFree, AddonsAdam<false, false>,
+                       AddonsAdam<false, true>, AddonsAdam<true, false>, AddonsAdam<true, true>>;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

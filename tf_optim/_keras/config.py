@@ -57,7 +57,7 @@ def resolved(optimizer: Any) -> dict[str, Any]:
     engine: Engine = optimizer._engine
     exclusions, patterns = engine.recipe.exclusions, engine.rulebook.patterns
     found = {
-        "class": type(optimizer).__name__,
+        "class": optimizer._namespace + type(optimizer).__name__,
         "excluded_paths": exclusions.variables.as_patterns(),
         "excluded_names": list(exclusions.names),
         "patterns": patterns,
@@ -119,7 +119,10 @@ def revived(cls: Any, config: Mapping[str, Any], custom_objects: Any) -> dict[st
                     raise ValueError(f"A group's optimizer has the unknown class {value['class']}.")
                 lenders[value["number"]] = lender.from_config(value["config"], custom_objects)
             return lenders[value["number"]]
-        return cls._deserialize_rate(value, custom_objects) if key in _RATES else value
+        is_schedule = key in _RATES or (
+            key != "optimizer" and {"class_name", "config"} <= set(value)
+        )
+        return cls._deserialize_rate(value, custom_objects) if is_schedule else value
 
     def each(values: Mapping[str, Any]) -> dict[str, Any]:
         return {key: revive(key, value) for key, value in values.items()}

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_optim._backends import choice, hooks
 from tf_optim._base import checks, compat, replicas, scalars, views
-from tf_optim._keras import arguments, config, extension_points
+from tf_optim._keras import arguments, config, extension_points, fit_hooks
 from tf_optim._keras.subclass_state import SubclassState
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.custom import CustomRule
@@ -20,7 +20,7 @@ from tf_optim._spec import grouping
 from tf_optim._spec.options import Options
 from tf_optim._spec.selection import Exclusions
 from tf_optim._state import checkpoints, notices, state
-from tf_optim._step import averaging, gradients, loss_scale, report, terms
+from tf_optim._step import averaging, gradients, lag, loss_scale, report, terms
 from tf_optim._step.engine import Engine
 from tf_optim._step.loss_scale import LossScaling
 
@@ -41,6 +41,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     _only_here: ClassVar[tuple[str, ...]] = ()  # arguments that the other front end lacks
     _stock_settings: ClassVar[tuple[str, ...]]  # those of ours that the stock base has too
     _overrides: ClassVar[list[str]] = []
+    _namespace: ClassVar[str] = ""  # before the class's name in a config
     _in_own_wrapper = False
     gradient_transformers: list[Any]
 
@@ -99,6 +100,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             _node=checkpoints.Node(engine),
             _wrapping=_Wrapping(),
         )
+        if lag.is_lagging(engine.recipe.rule):
+            fit_hooks.install(self._keras)
 
     # What a front end adds
 
@@ -156,7 +159,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
 
     def _is_own_attribute(self, name: str) -> bool:
         """A Python rule that was written for Keras may have a `decay` or a `seed` of its own."""
-        if self._rule is not CustomRule or name in self._stock_settings:
+        # So may any subclass that warms up by itself.
+        if name in self._stock_settings or not (self._rule is CustomRule or name == "warmup_steps"):
             return False
         return name in vars(self) or ("__init__", self) in list(compat.callers(5))
 
@@ -225,6 +229,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             match: As for `Group`.
             value: At 0 the weights keep their bits. None goes back to what the groups give.
         """
+        if scalars.is_schedule(value):
+            raise ValueError("`value` is read once. Give a schedule to `Group(learning_rate=...)`.")
         if value is not None:
             value = scalars.read(checks.hyperparameter("value", value, at_least=0))
             if tf.executing_eagerly():
@@ -387,7 +393,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Overwrites the variables with their averages, if there are any."""
         engine, variables = self._engine, list(var_list)
-        if not self._recipe.options.use_ema:
+        if not averaging.is_enabled(engine):
             return
         if engine.archive.held and not engine.built:
             self._meet(variables)

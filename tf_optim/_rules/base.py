@@ -43,6 +43,10 @@ class Update:
     rate: Scalar  # base_rate * scale
     setting: Callable[[str], Scalar]  # a field of the rule, with the groups' values in place
     tuned: Mapping[str, tf.Tensor]  # what `tune` returned
+    weight_decay: Scalar  # per unit of the rate
+    carried: Mapping[str, Scalar]  # as the latest update left them
+    live: Any  # whether each variable has a gradient
+    sparse: Scalar  # 1 where that is a list of rows
 
 
 class Observation(NamedTuple):
@@ -69,6 +73,15 @@ class Rule(checks.Record, abc.ABC):
     fixed: ClassVar[tuple[str, ...]] = ()
     # Where `terms` are summed: for `tune` ("measure"), or for `prepare` ("statistics").
     sums_pass: ClassVar[str | None] = None
+    # Numbers that are kept for each variable, and start at 0. See `carry`.
+    carried: ClassVar[tuple[str, ...]] = ()
+    # The setting that is its weight decay, and whether `step` applies that by itself.
+    decay_setting: ClassVar[str] = "weight_decay"
+    owns_decay: ClassVar[bool] = False
+    # Those of `grouping.ROUTING` that it takes from a group.
+    routed_by: ClassVar[tuple[str, ...]] = ()
+    # Whether the optimizers of its groups may clip their own gradients.
+    groups_clip: ClassVar[bool] = False
 
     @abc.abstractmethod
     def kernel(self, shape: tuple[int, ...]) -> Kernel: ...
@@ -85,8 +98,37 @@ class Rule(checks.Record, abc.ABC):
         """Saved slots suit a rule with the same slots and the same meaning."""
         return self.family
 
+    @property
+    def part(self) -> str:
+        """Names one of several results of `serving`. Each has its own buckets."""
+        return ""
+
+    def describe(self) -> str:
+        """What a summary says of a variable's update, if that is not the same for all."""
+        return self.part
+
     def check(self, learning_rate: Any, options: Options) -> None:
         """Raises if the other arguments make no sense with this algorithm."""
+
+    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> "Rule":
+        """The rule for one variable, whose groups give it `settings`."""
+        return self
+
+    def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+        """The rate of the optimizer's update `number`, for a rule with a schedule of its own."""
+        return rate
+
+    def shown_rate(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+        """The rate as summaries and logs give it."""
+        return rate
+
+    def decay_per_rate(self, weight_decay: Scalar, base_rate: Scalar, warmth: Scalar) -> Scalar:
+        """What the step multiplies by the rate. `warmth` is the factor of `warmup_steps`."""
+        return weight_decay
+
+    def carry(self, now: Update) -> dict[str, Scalar]:
+        """The numbers of `carried` after this update."""
+        return {}
 
     def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
         """Three arrays, each to be summed over the variable's live elements."""
@@ -136,6 +178,16 @@ class Constructor:
 def approach(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     """Moves a running mean towards `x`. `rate` is 1 - beta."""
     return mean + (x - mean) * rate
+
+
+def approach_positive(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+    """The same for a divisor. At rate 1 `approach` can cancel a small x to 0."""
+    return (mean - mean * rate) + x * rate
+
+
+def corrected_root(beta_2: Scalar, t: Scalar) -> Scalar:
+    """sqrt(v / (1 - beta_2**t)) + epsilon is (sqrt(v) + epsilon * this) / this."""
+    return (1 - beta_2**t) ** 0.5
 
 
 def clamp(x: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ from tf_optim._spec.options import Options
 from tf_optim._spec.selection import Exclusions
 
 # A group's optimizer takes these from the outer one, unless it has its own.
-_INHERITED = ("seed", "backend", "gated", "param_qspec")
+INHERITED = ("seed", "backend", "gated", "param_qspec", "warmup_steps")
 
 
 class RateOwner(Protocol):
@@ -23,6 +23,8 @@ class RateOwner(Protocol):
 
     def _rate_variable(self) -> tf.Variable | None:
         """The variable that holds the rate, if one does."""
+
+    def _update_counter(self) -> tf.Variable: ...
 
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor: ...
 
@@ -78,9 +80,13 @@ class Recipe:
         for user in list(self.users):
             user.refresh()
 
-    def read(self, name: str) -> Scalar:
-        """A setting's value in this step."""
+    def read(self, name: str, iterations: tf.Tensor | None = None) -> Scalar:
+        """A setting's value in this step. A schedule gets `iterations`, or else the owner's."""
         value = self.get(name)
+        if scalars.is_schedule(value):
+            if iterations is None:
+                iterations = tf.convert_to_tensor(self.owner._update_counter())
+            return self.evaluate(value, iterations)
         if name not in self.variables:
             return scalars.read(value)
         # The variable is float32, as OptimizerV2's users expect. 1 - beta needs more digits, so the
@@ -93,16 +99,17 @@ class Recipe:
             rate = self.owner._call_schedule(rate, iterations)
         return scalars.read(rate)
 
-    def options_within(self, outer: Options) -> Options:
+    def options_within(self, outer: Options, may_clip: bool) -> Options:
         """The options of the variables that this recipe serves in an optimizer with `outer`."""
         given = self.options.off_default()
+        own_clips = shared.CLIPS if may_clip and self.options.clips and not outer.clips else ()
         for name in given:
-            if name not in shared.PER_VARIABLE:
+            if name not in (*shared.PER_VARIABLE, *own_clips):
                 raise ValueError(
                     f"A group's optimizer has `{name}={self.get(name)!r}`, but that belongs to the "
                     "whole step. Set it on the optimizer that has the group."
                 )
         if any(group.optimizer is not None for group in self.options.groups):
             raise ValueError("A group's optimizer cannot have groups with optimizers of their own.")
-        names = [name for name in shared.PER_VARIABLE if name in given or name not in _INHERITED]
-        return dataclasses.replace(outer, **{name: self.get(name) for name in names})
+        names = [name for name in shared.PER_VARIABLE if name in given or name not in INHERITED]
+        return dataclasses.replace(outer, **{n: self.get(n) for n in (*names, *own_clips)})

@@ -13,15 +13,16 @@ class _Tensor(Protocol):
     def dtype(self) -> Any: ...
 
 
-# A number, or what is read on each step: a variable, a tensor or a function without arguments.
-Live: TypeAlias = float | _Tensor | Callable[[], Any]
-Rate: TypeAlias = Live | Callable[[Any], Any]  # or a schedule
+# A number, or what is read on each step: a variable, a tensor, a function without arguments or a
+# schedule.
+Live: TypeAlias = float | _Tensor | Callable[[], Any] | Callable[[Any], Any]
+Rate: TypeAlias = Live
 Pairs: TypeAlias = list[tuple[Any, Any]]  # of a gradient and its variable
 _Patterns: TypeAlias = str | Pattern[str] | Iterable[str | Pattern[str]] | None
 _Format: TypeAlias = QuantizeSpec | Mapping[str, Any] | str | None
 
 
-class ArgumentsBesideDecay(TypedDict, total=False):
+class _Stock(TypedDict, total=False):
     clipnorm: float | None
     clipvalue: float | None
     global_clipnorm: float | None
@@ -31,6 +32,9 @@ class ArgumentsBesideDecay(TypedDict, total=False):
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
     name: str | None
+
+
+class _Own(TypedDict, total=False):
     gradient_transformers: Sequence[Callable[[Pairs], Iterable[tuple[Any, Any]]]] | None
     groups: Group | Sequence[Group | Mapping[str, Any]] | None
     lr_map: Mapping[Any, float] | None
@@ -59,6 +63,17 @@ class ArgumentsBesideDecay(TypedDict, total=False):
     # Only the legacy front end takes these.
     lr: Rate
     gradient_aggregator: Callable[[Pairs], Pairs] | None
+
+
+class ArgumentsBesideWarmup(_Stock, _Own, total=False):
+    weight_decay: Live | None
+
+
+class ArgumentsBesideStock(_Own, total=False):
+    warmup_steps: int
+
+
+class ArgumentsBesideDecay(_Stock, ArgumentsBesideStock, total=False): ...
 
 
 class Arguments(ArgumentsBesideDecay, total=False):

@@ -10,6 +10,7 @@ from typing import Any
 from tf_optim._base import checks, scalars, views
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
+ROUTING = ("orthogonalize", "fan_in_axes")  # the settings of a group that only Muon takes
 
 
 def check_rate(name: str, value: Any) -> Any:
@@ -112,6 +113,10 @@ class Group(checks.Record):
         lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
             dense one.
         gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
+        orthogonalize: For Muon. True gives each variable of rank 2 or more Muon's own update, and
+            False gives it AdamW's, whatever its role.
+        fan_in_axes: For Muon. The neighbouring axes that make a matrix's rows. Later axes make its
+            columns, and earlier ones count separate matrices.
         optimizer: Another tf_optim optimizer, which gives these variables their rule, rate, decay
             and state format. Clipping, skipping, accumulation, the loss scale and the average stay
             with the optimizer that has the group.
@@ -128,6 +133,8 @@ class Group(checks.Record):
     state_dtype: str | None = None
     lazy: bool | None = None
     gate_block: tuple[int, int] | None = None
+    orthogonalize: bool | None = None
+    fan_in_axes: int | tuple[int, ...] | None = None
     optimizer: Any = None
     name: str | None = None
 
@@ -156,6 +163,14 @@ def check_block(name: str, value: Any) -> Any:
     return tuple(checks.integer(name, extent, at_least=1) for extent in value)
 
 
+def _check_axes(name: str, value: Any) -> tuple[int, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    axes = tuple(checks.integer(name, axis, at_least=0) for axis in listed)
+    if not axes or axes != tuple(range(axes[0], axes[0] + len(axes))):
+        raise ValueError(f"`{name}` must be neighbouring axes, in order. Got: {name}={value!r}")
+    return axes
+
+
 def _check_name(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError(f"A group's `{name}` must be a non-empty string. Received: {value!r}")
@@ -171,6 +186,8 @@ _CHECKS: dict[str, Any] = {
     "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
     "lazy": checks.flag,
     "gate_block": check_block,
+    "orthogonalize": checks.flag,
+    "fan_in_axes": _check_axes,
     "optimizer": _check_optimizer,
     "name": _check_name,
 }

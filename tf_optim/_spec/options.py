@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from tf_optim._base import checks
 from tf_optim._base.frozen import FrozenDict, FrozenList
@@ -23,6 +23,7 @@ DOC = """
     name: The optimizer's name.
     gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
         another. They see summed, unscaled gradients, before clipping.
+    warmup_steps: Update t has `min(1, t / warmup_steps)` of its rate, whatever sets that rate.
     groups: `Group`s, with settings for some of the variables.
     lr_map: Regular expression -> multiplier of the rate. Short for groups after `groups`.
     include_in_weight_decay: Patterns of paths that decay even if they are excluded.
@@ -55,13 +56,16 @@ _FLAGS = ("use_ema", "zero_infs", "zero_nans", "zero_grads", "lazy", "gated", "e
 PER_VARIABLE = (
     *("weight_decay", "include_in_weight_decay", "exclude_from_weight_decay", "groups", "lr_map"),
     *("decay", "lazy", "gated", "state_dtype", "param_qspec", "mean_qspec", "var_qspec"),
-    *("seed", "backend"),
+    *("seed", "backend", "warmup_steps"),
 )
+CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
 @dataclasses.dataclass(frozen=True)
 class Options(checks.Record):
     """See DOC. Construction validates and normalises."""
+
+    averaging: ClassVar[Any] = None  # a field of `averages.Averaged`
 
     weight_decay: Any = None
     clipnorm: float | None = None
@@ -72,6 +76,7 @@ class Options(checks.Record):
     ema_overwrite_frequency: int | None = None
     loss_scale_factor: float | None = None
     gradient_accumulation_steps: int | None = None
+    warmup_steps: int = 0
     groups: Any = ()
     lr_map: Any = None
     include_in_weight_decay: Any = None
@@ -110,6 +115,7 @@ class Options(checks.Record):
         self._check("groups", grouping.as_groups)
         self._check_if_given("lr_map", _check_map)
         self._check("decay", lambda name, x: checks.hyperparameter(name, x or 0.0, at_least=0))
+        self._check("warmup_steps", checks.integer, at_least=0)
         self._check("seed", checks.integer, at_least=0)
         self._check("backend", checks.choice, allowed=checks.BACKENDS)
 
@@ -146,6 +152,10 @@ class Options(checks.Record):
     def off_default(self) -> list[str]:
         pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return [f.name for f, value in pairs if checks.is_live(value) or value != f.default]
+
+    @property
+    def clips(self) -> bool:
+        return any(map(self.bound, CLIPS))
 
     @property
     def micro_steps(self) -> int:

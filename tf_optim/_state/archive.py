@@ -216,7 +216,9 @@ class Archive:
         found = []
         for layout, record in zip(layouts, claim.records, strict=True):
             entry = dict.fromkeys((ledger.FIRST_STEPS, ledger.AVERAGE_STARTS), start)
-            entry |= {ledger.LR_SCALES: 0.0, ledger.MARKS: 0.0}
+            entry |= dict.fromkeys(
+                (ledger.LR_SCALES, ledger.MARKS, *layout.terms.rule.carried), 0.0
+            )
             entry |= {} if record is None else self._fit(record, layout).entries
             stream = entry[ledger.STREAMS] if ledger.STREAMS in entry else next(streams)
             found.append(entry | {ledger.STREAMS: float(stream - layout.index)})

@@ -184,9 +184,10 @@ def _with_qspecs(layout: Layout, options: Options) -> Layout:
 def rule_with(rule: Rule, settings: dict[str, Any]) -> Rule:
     """The rule as a group's settings change it. Raises if it cannot take them."""
     changes = {name: settings[name] for name in RULE_SETTINGS if name in settings}
-    for name in changes:
-        if getattr(rule, name, None) is None:
-            raise ValueError(f"A group sets `{name}`, but this {type(rule).__name__} has none.")
+    refused = [name for name in changes if getattr(rule, name, None) is None]
+    refused += [n for n in grouping.ROUTING if n in settings and n not in rule.routed_by]
+    for name in refused:
+        raise ValueError(f"A group sets `{name}`, but this {type(rule).__name__} has none.")
     return dataclasses.replace(rule, **changes) if changes else rule
 
 
@@ -205,6 +206,9 @@ def lay_out(index: int, variable: Any, terms: Terms) -> Layout:
     if packed_gate and gate_block:
         raise ValueError(f"Variable '{path}' has both a `gate` attribute and a `gate_block`.")
     lazy = rank > 0 and settings.get("lazy", options.lazy)
+    if not takes_gradient:
+        real_shape = shape if rank and not is_complex else ()
+        terms = terms._replace(rule=terms.rule.serving(path, real_shape, settings))
 
     state_dtype = settings.get("state_dtype", options.state_dtype)
     narrow = geometry_of(shape, gate_block, lazy or packed_gate).run < MIN_INT8_RUN

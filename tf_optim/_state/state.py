@@ -101,7 +101,7 @@ class State:
         """Creates a ledger that starts with `entries`, and each variable's arrays."""
         first, number = layouts[0], self._ledger_count
         self._ledger_count += 1
-        names = [ledger.LR_SCALES, ledger.FIRST_STEPS, ledger.STREAMS]
+        names = [ledger.LR_SCALES, ledger.FIRST_STEPS, ledger.STREAMS, *first.terms.rule.carried]
         names += [ledger.AVERAGE_STARTS] * (first.average_dtype is not None)
         book = Ledger(number, {})
         for name in names + [ledger.MARKS] * first.accumulates:
@@ -172,6 +172,7 @@ class State:
             members, names = self.members, list(self.shared)
             entries[ledger.STREAMS] = 0.0
         for member in members:
+            entries |= dict.fromkeys(member.layout.terms.rule.carried, 0.0)
             names += [f"{member.layout.index}_{n}" for n in self.arrays_of(member) if n != GATE]
         self.execute(self.restart(names) + self.write_entries(dict.fromkeys(members, entries)))
 

@@ -1,6 +1,7 @@
-"""Puts the moving average in place of the weights."""
+"""Puts the moving average, or a schedule-free rule's own, in place of the weights."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from tf_optim._state import ledger, storage
 from tf_optim._state.layout import AVERAGE
 from tf_optim._state.member import Member
 from tf_optim._state.state import ITERATIONS
+from tf_optim._step import lag
 from tf_optim._step.engine import Engine
 
 # The widest gap between neighbouring values of an average, and the least value with that gap.
@@ -21,8 +23,13 @@ _GRIDS = {
 }
 
 
+def is_enabled(engine: Engine) -> bool:
+    rules = (recipe.rule for recipe in engine.rulebook.recipes)
+    return engine.recipe.options.use_ema or any(map(lag.is_lagging, rules))
+
+
 def check_enabled(engine: Engine) -> None:
-    if not engine.recipe.options.use_ema:
+    if not is_enabled(engine):
         raise ValueError("There is no average to use: create the optimizer with `use_ema=True`.")
 
 
@@ -33,18 +40,62 @@ def is_waiting(engine: Engine) -> bool:
 
 def overwrite(engine: Engine, members: Sequence[Member]) -> None:
     """Leaves alone a variable whose average has not started, and one that is frozen."""
-    count, chosen = scalars.read(engine.settled().shared[ITERATIONS]), set(members)
+    state = engine.settled()
+    count, chosen = scalars.read(state.shared[ITERATIONS]), set(members)
+    is_eager = tf.executing_eagerly()
+    parking = set(lag.lagging(chosen)) - set(lag.parked(chosen)) if is_eager else set()
+    for member in parking:
+        engine.archive.held_arrays[lag.key_of(member)] = tf.convert_to_tensor(member.weight)
     for bucket in engine.buckets:
-        if bucket.members[0].layout.average_dtype is None:
+        has_average = bucket.members[0].layout.average_dtype is not None
+        if not has_average and not lag.is_lagging(bucket.terms.rule):
             continue
         entries = {name: scalars.read(v) for name, v in bucket.ledger.variables.items()}
         scale = ledger.decode_scales(
             entries[ledger.LR_SCALES], bucket.overrides.apply("lr_scale", 1.0)
         )
         moves = bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale != 0
-        due = tf.logical_and(moves, entries[ledger.AVERAGE_STARTS] < count)
+        due = (
+            tf.logical_and(moves, entries[ledger.AVERAGE_STARTS] < count) if has_average else moves
+        )
         for member in chosen.intersection(bucket.members):
-            scalars.when(due[member.row], lambda member=member: _adopt(member))  # type: ignore[misc]
+            if has_average:
+                scalars.when(due[member.row], functools.partial(_adopt, member))
+            elif not is_eager and lag.lagging([member]):
+                lag.park_within_graph(member, due[member.row])
+            elif member in parking and due[member.row]:
+                lag.to_average(member)
+            if member in parking and not due[member.row]:
+                parking.remove(member)
+                del engine.archive.held_arrays[lag.key_of(member)]
+    lag.mark(state, parking, True)
+
+
+def resume(engine: Engine, members: Sequence[Member]) -> None:
+    """Takes parked variables back to where training left them, unless they were since changed."""
+    leaving, held = lag.parked(members), engine.archive.held_arrays
+    if not leaving:
+        return
+    present = {member: tf.convert_to_tensor(member.weight) for member in leaving}
+    kept = {m: tf.convert_to_tensor(held.get(lag.key_of(m), present[m])) for m in leaving}
+    kept = {member: tf.cast(weights, member.layout.dtype) for member, weights in kept.items()}
+    # Parking the kept weights again shows which elements are still as they were left.
+    for member in leaving:
+        member.weight.assign(kept[member])
+    lag.mark(engine.state, leaving, False)
+    overwrite(engine, leaving)
+    for member in leaving:
+        untouched = tf.convert_to_tensor(member.weight) == present[member]
+        member.weight.assign(present[member])
+        lag.to_training_point(member)
+        storage.write(member.weight, tf.where(untouched, kept[member], member.weight), None)
+    _forget_parking(engine, leaving)
+
+
+def _forget_parking(engine: Engine, members: Sequence[Member]) -> None:
+    lag.mark(engine.state, members, False)
+    for member in members:
+        engine.archive.held_arrays.pop(lag.key_of(member), None)
 
 
 def _adopt(member: Member) -> None:
@@ -73,6 +124,9 @@ class Swap:
                 "Call `optimizer.build(model.trainable_variables)` first."
             )
         members = [member for member in engine.settled().members if AVERAGE in member.arrays]
+        lagging = lag.lagging(engine.state.members)
+        self._engine, self._parking = engine, list(set(lagging) - set(lag.parked(lagging)))
+        members = list(dict.fromkeys(members + lagging))
         self._saved = [(m.variable, tf.convert_to_tensor(m.variable)) for m in members]
         try:
             overwrite(engine, members)
@@ -83,6 +137,7 @@ class Swap:
     def undo(self) -> None:
         for variable, weights in self._saved:
             variable.assign(weights)
+        _forget_parking(self._engine, self._parking)
 
 
 @contextlib.contextmanager

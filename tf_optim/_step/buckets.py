@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends import choice
+from tf_optim._backends import choice, matrices
 from tf_optim._backends.call import Batch, Runner
 from tf_optim._backends.choice import Choice
 from tf_optim._base import compat, views
@@ -23,7 +23,8 @@ from tf_optim._step.rates import Overrides
 
 def kind_of(variable: Any, layout: Layout) -> Hashable:
     """What the variables of a bucket have in common. One call takes any mix of state formats."""
-    return layout.terms.recipe, views.unwrap(variable).device, _dtype(layout), layout.takes_gradient
+    rule = layout.terms.recipe, layout.terms.rule.part
+    return rule, views.unwrap(variable).device, _dtype(layout), layout.takes_gradient
 
 
 def _dtype(layout: Layout) -> tf.DType:
@@ -95,7 +96,7 @@ class Bucket:
         key = row, compat.in_xla(), compat.in_export()
         if key not in self._runners:
             chosen = backend_for(self.batch.device, self.members[0].layout)
-            self._runners[key] = chosen, chosen.backend.prepare(batch())
+            self._runners[key] = chosen, matrices.prepare(chosen.backend, batch())
         return self._runners[key]
 
     def _bare(self, member: Member) -> Batch:

@@ -306,7 +306,7 @@ class Engine:
             return bool(options.skip_nonfinite)
         tunes = any(recipe.rule.sums_pass == "measure" for recipe in self.rulebook.recipes)
         overflow = self._overflow_at_build or self._host._expects_overflow()
-        return bool(options.global_clipnorm) or tunes or overflow
+        return any(each.global_clipnorm for each in self.rulebook.options) or tunes or overflow
 
     def summed(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """The gradients of all replicas together."""
@@ -345,8 +345,9 @@ class Engine:
         }
         counters = {name: views.local(shared[name]) for name in (state.ITERATIONS, *state.COUNTERS)}
         guarded = self.skips_nonfinite or scaling is not None
+        options, read = self.recipe.options, self.recipe.read
         common = step.Shared(
-            self.recipe.options, counters, tuners, guarded, scaling, divisor, hooks, self.running
+            options, counters, tuners, guarded, scaling, divisor, hooks, self.running, read
         )
         # Threads take turns. Replicas must not, since a hook may wait for the others.
         with self.lock if replicas.count() == 1 else contextlib.nullcontext():
@@ -408,7 +409,12 @@ class Engine:
         call = call._replace(settings=call.settings._replace(weight_decay=weight_decay))
         start = tf.IndexedSlices([scalars.tensor(turn.clock.count)], [row])
         member.ledger.variables[ledger.FIRST_STEPS].scatter_min(start)
-        return turn.apply_rule(member, gradient, call, rate)
+        sums = turn.apply_rule(member, gradient, call, rate)
+        with tf.control_dependencies([sums]):
+            for name, values in turn.carried_after(True).items():
+                own = tf.IndexedSlices(scalars.tensor(values)[row : row + 1], [row])
+                member.ledger.variables[name].scatter_update(own)
+        return sums
 
 
 class _FixedError(ValueError):
@@ -421,7 +427,7 @@ class _FixedError(ValueError):
 def _kept(layout: Layout) -> Any:
     """What cannot change while a variable has state."""
     rule = layout.terms.rule
-    fixed = [getattr(rule, name) for name in rule.fixed]
+    fixed = [rule.part, *(getattr(rule, name) for name in rule.fixed)]
     return layout.arrays, layout.cuts, layout.packed_gate, layout.terms.recipe, rule.meaning, fixed
 
 

@@ -1,26 +1,31 @@
 """An optimizer's state, as people read it."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from tf_optim._backends import hooks
-from tf_optim._base import scalars
 from tf_optim._spec import grouping
 from tf_optim._state import state
 from tf_optim._state.layout import ArraySpec
 from tf_optim._state.member import Member
 from tf_optim._step import step
 from tf_optim._step.engine import Engine
+from tf_optim._step.turn import Turn
+
+
+def _by_position(engine: Engine, read: Callable[[Turn], Any]) -> dict[int, float]:
+    found = {}
+    for number, bucket in enumerate(engine.buckets):
+        values = np.broadcast_to(read(engine.next_turn(number)), len(bucket.members))
+        found |= {member.layout.index: float(values[member.row]) for member in bucket.members}
+    return found
 
 
 def next_rates(engine: Engine) -> dict[int, float]:
     """Each variable's rate in the next update, by its position."""
-    return {
-        member.layout.index: float(rate)
-        for number, bucket in enumerate(engine.buckets)
-        for member, rate in zip(
-            bucket.members, np.array(engine.next_turn(number).rates().rate), strict=True
-        )
-    }
+    return _by_position(engine, lambda turn: turn.rule.shown_rate(turn.rates().rate, turn.setting))
 
 
 def backends(engine: Engine, overridden: list[str]) -> list[tuple[str, str | None]]:
@@ -52,19 +57,15 @@ def summary(engine: Engine, overridden: list[str]) -> str:
         backends(engine, overridden),
     )
     recipes = engine.rulebook.recipes
-    decays = [
-        float(scalars.read(r.options.weight_decay if r.options.weight_decay is not None else 0.0))
-        for r in recipes
-    ]
+    decays = _by_position(engine, lambda turn: turn.weight_decay)
     columns = {
         "Variable": lambda m: m.layout.path,
         "Shape": lambda m: str(tuple(m.source.shape)),
         "Matched": lambda m: "; ".join(m.layout.terms.labels) or "-",
         "Optimizer": lambda m: type(recipes[m.layout.terms.recipe].owner).__name__,
+        "Update": lambda m: m.layout.terms.rule.describe() or "-",
         "Rate": lambda m: f"{rates[m.layout.index]:.4g}",
-        "Decay": lambda m: (
-            f"{m.layout.terms.settings.get('weight_decay', decays[m.layout.terms.recipe]):.4g}"
-        ),
+        "Decay": lambda m: f"{decays[m.layout.index]:.4g}",
         "State": _state_format,
         "Bytes": lambda m: f"{_bytes(m):,}",
         "Backend": lambda m: chosen[engine.place_of(m.source)[0]][0],
@@ -72,6 +73,8 @@ def summary(engine: Engine, overridden: list[str]) -> str:
     # A column is left out where the last line says it all.
     if len(recipes) == 1:
         del columns["Optimizer"]
+    if not any(member.layout.terms.rule.part for member in members):
+        del columns["Update"]
     if {name for name, _ in chosen} == {"native"}:
         del columns["Backend"]
     rows = [list(columns), *([cell(member) for cell in columns.values()] for member in members)]

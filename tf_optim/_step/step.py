@@ -5,7 +5,7 @@ passes over memory. docs/step.md describes the result.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Observation, Tensors
 from tf_optim._spec.options import Options
 from tf_optim._state.state import GRAD_NORM, ITERATIONS, MICRO_STEP, SKIPPED_STEPS
-from tf_optim._step import second_stage
+from tf_optim._step import clipping, preparation, second_stage
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
@@ -38,6 +38,7 @@ class Shared(NamedTuple):
     divisor: float  # a fixed loss scale that is still to be divided out
     hooks: Hooks | None
     running: Running
+    read: Callable[[str, tf.Tensor], Scalar]  # one of `options`, after so many updates
 
 
 class _Decision(NamedTuple):
@@ -55,12 +56,16 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
         list(zip(buckets, gradients, strict=True)),
     )
     turns = [Turn(bucket, clock, own) for bucket, own in pairs if not bucket.takes_gradient]
-    turns = [turn for turn in turns if turn.takes_part or shared.options.use_ema]
+    turns = [t for t in turns if t.takes_part or t.rule.carried or shared.options.use_ema]
+    for turn in turns:
+        preparation.prepare(turn)
     with np.errstate(all="ignore"):
-        settings, enabled = _conditioning(shared)
+        settings, enabled = _conditioning(shared, clock)
 
     measured = {
-        turn: _on_device(turn, "measure", Call(settings, (), turn.live, turn.staged))
+        turn: _on_device(
+            turn, "measure", Call(clipping.own(turn, settings), (), turn.live, turn.staged)
+        )
         for turn in _to_measure(turns, shared)
     }
     with np.errstate(all="ignore"):  # what is not finite is dealt with, as in a tensor
@@ -82,13 +87,13 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
         _record(turns, decision, [scalars.read(each) for each in sums], shared)
 
 
-def _conditioning(shared: Shared) -> tuple[Settings, Any]:
+def _conditioning(shared: Shared, clock: Clock) -> tuple[Settings, Any]:
     """The settings that measuring needs, and whether `norm_scale` lets the step go on."""
-    options = shared.options
-    norm_scale = 1.0 if options.norm_scale is None else scalars.read(options.norm_scale)
+    options, iterations = shared.options, clock.iterations
+    norm_scale = 1.0 if options.norm_scale is None else shared.read("norm_scale", iterations)
     divisor = shared.divisor * (shared.scaling.divisor if shared.scaling else 1.0)
     settings = Settings(
-        gradient_scale=scalars.read(options.grad_scale) * norm_scale / divisor,
+        gradient_scale=shared.read("grad_scale", iterations) * norm_scale / divisor,
         saturate=options.bound("saturate"),
         clip_value=options.bound("clipvalue") if _clips(shared) else 0.0,
     )
@@ -108,7 +113,7 @@ def _norm_limit(shared: Shared) -> float:
 
 def _to_measure(turns: list[Turn], shared: Shared) -> list[Turn]:
     active = [turn for turn in turns if turn.takes_part]
-    if shared.guarded or _norm_limit(shared):
+    if shared.guarded or _norm_limit(shared) or any(map(clipping.needs_norm, active)):
         return active
     # A gradient that turns out wrong must fail before any other bucket is written.
     return [turn for turn in active if len(active) > 1 and any(map(_may_fail, turn.gradients))]
@@ -155,20 +160,19 @@ def _decide(
         )
         accepted = both(accepted, finite)
 
-    def clipped_to_limit(sums: tf.Tensor) -> Scalar:
-        return limit / scalars.maximum(sums[..., calls.CLIPPED_SQUARES] ** 0.5, limit)
-
     if limit and options.clipnorm:
-        clip_scales = {turn: clipped_to_limit(sums) for turn, sums in measured.items()}
+        clip_scales = {turn: clipping.scale_to(limit, sums) for turn, sums in measured.items()}
     else:
-        clip_scales = dict.fromkeys(measured, clipped_to_limit(total) if limit else 1.0)
+        clip_scales = dict.fromkeys(measured, clipping.scale_to(limit, total) if limit else 1.0)
+    clip_scales |= clipping.own_scales(measured)
     for recipe, tuner in shared.tuners.items():
         _tune([t for t in turns if t.bucket.terms.recipe == recipe], tuner, measured, clip_scales)
 
     closing = options.micro_steps == 1 or both(True, settings.micro_steps >= options.micro_steps)
     action = select(accepted, select(closing, UPDATE, ACCUMULATE), SKIP)
+    settings = settings._replace(action=action)
     made = [
-        turn.call(settings._replace(action=action, clip_scale=clip_scales.get(turn, 1.0)))
+        turn.call(clipping.own(turn, settings)._replace(clip_scale=clip_scales.get(turn, 1.0)))
         for turn in turns
     ]
     return _Decision(accepted, closing, finite, action, made)

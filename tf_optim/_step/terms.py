@@ -26,7 +26,8 @@ class Rulebook:
         self.recipes = [own, *dict.fromkeys(lender._recipe for lender in lenders)]
         for lender in lenders:
             _check_lender(lender, own)
-        self.options = [own.options, *(r.options_within(own.options) for r in self.recipes[1:])]
+        lent = [r.options_within(own.options, own.rule.groups_clip) for r in self.recipes[1:]]
+        self.options = [own.options, *lent]
         self._own_groups = [options.all_groups for options in self.options]
         self._terms: dict[Memberships, Terms] = {}
         self.selectors = self._selectors()  # all that memberships depend on
@@ -38,12 +39,6 @@ class Rulebook:
 
     def _check(self, number: int, recipe: Recipe) -> None:
         rule, options = recipe.rule, self.options[number]
-        for name in recipe.names():
-            if name != "lr_factor" and scalars.is_schedule(recipe.get(name)):
-                raise ValueError(
-                    f"`{name}` takes no schedule. To change it while training, pass a "
-                    f"`tf.Variable` or a function without arguments. Received: {recipe.get(name)!r}"
-                )
         # A group without an optimizer may yet be meant for the variables of another's.
         groups = [g for g in self.groups if self._number(g) == number]
         groups = [g for g in groups if number or len(self.recipes) == 1]

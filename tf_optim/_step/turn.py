@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import Call, Gradient, Plain, Settings
+from tf_optim._backends.call import Call, Gradient, Plain, Settings, SparseRows
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Tensors, Update
 from tf_optim._state import ledger
 from tf_optim._state.member import Member
-from tf_optim._step import gradients
+from tf_optim._step import decay, gradients
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.rates import Rates
 
@@ -33,7 +33,11 @@ class Clock(NamedTuple):
 class Turn:
     def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
         self.bucket, self.clock, self.gradients = bucket, clock, given
-        self.recipe, self.options = bucket.recipe, bucket.terms.options
+        self.recipe, self.rule, self.options = (
+            bucket.recipe,
+            bucket.terms.rule,
+            bucket.terms.options,
+        )
         missing = [False] if isinstance(given, Plain) else [gradient is None for gradient in given]
         self.all_given, self.any_given = not any(missing), not all(missing)
         self.given = True if self.all_given else ~np.array(missing)
@@ -73,41 +77,71 @@ class Turn:
         own = recipe.owner._rate_source() if own is None else own
         base = recipe.rule.base_rate(evaluate(own), self.tuned, evaluate)
         base = overrides.base_rates(base, evaluate)
-        decay = recipe.read("decay")
-        if not scalars.is_zero(decay):
-            base = base / (1 + decay * self.clock.count)
+        slowing = self.setting("decay")
+        if not scalars.is_zero(slowing):
+            base = base / (1 + slowing * self.clock.count)
+        base = self.rule.paced(base, self.clock.count + 1, self.setting)
         default = overrides.apply("lr_scale", 1.0)
         scale = ledger.decode_scales(self._entries(ledger.LR_SCALES), default)
+        if self.options.warmup_steps:
+            scale = scale * self._warmth
         return Rates(base, scale, scale * base)
+
+    @functools.cached_property
+    def _warmth(self) -> Scalar:
+        steps = self.options.warmup_steps
+        return scalars.minimum((self.clock.count + 1) / steps, 1.0) if steps else 1.0
+
+    def setting(self, name: str) -> Scalar:
+        """Its value in this update, with the groups' values in place."""
+        return self.bucket.overrides.apply(name, self.recipe.read(name, self.clock.iterations))
+
+    @functools.cached_property
+    def weight_decay(self) -> Scalar:
+        """Each member's, as the user gave it."""
+        name = self.rule.decay_setting
+        is_off = self.recipe.get(name) is None
+        own = 0.0 if is_off else self.recipe.read(name, self.clock.iterations)
+        return decay.of_members(self.bucket, own)
 
     def call(self, settings: Settings) -> Call:
         """Adds to the step's own settings all that an update of this bucket needs."""
         bucket, options = self.bucket, self.options
         self.used_rates = rates = self.rates()
-        weight_decay = 0.0 if options.weight_decay is None else self.recipe.read("weight_decay")
+        self._now = now = self._update(rates)
         settings = settings._replace(
             # It keys the random bits, and tells a backend when the average starts.
             step=self.t[ledger.AVERAGE_STARTS if options.use_ema else ledger.FIRST_STEPS],
             rate=rates.rate,
-            weight_decay=bucket.overrides.apply("weight_decay", weight_decay),
+            weight_decay=0.0 if self.rule.owns_decay else now.weight_decay,
             **self._average_settings(),
         )
         if bucket.rounds_at_random:
             settings = settings._replace(streams=self._entries(ledger.STREAMS) + bucket.positions)
-        return Call(settings, self._coefficients(rates), self.live, self.staged)
+        return Call(settings, self.rule.coefficients(now), self.live, self.staged)
 
-    def _coefficients(self, rates: Rates) -> Any:
-        def setting(name: str) -> Scalar:
-            return self.bucket.overrides.apply(name, self.recipe.read(name))
+    def _update(self, rates: Rates) -> Update:
+        weight_decay = self.rule.decay_per_rate(self.weight_decay, rates.base, self._warmth)
+        carried = {name: self._entries(name) for name in self.rule.carried}
+        rows = [] if isinstance(self.gradients, Plain) else self.gradients
+        listed = [isinstance(gradient, SparseRows) for gradient in rows]
+        sparse = np.array(listed, np.float64) if any(listed) else 0.0
+        t, live = self.t[ledger.FIRST_STEPS], self.live
+        return Update(t, *rates, self.setting, self.tuned, weight_decay, carried, live, sparse)
 
-        now = Update(self.t[ledger.FIRST_STEPS], *rates, setting, self.tuned)
-        return self.recipe.rule.coefficients(now)
+    def carried_after(self, updated: Any) -> dict[str, Scalar]:
+        """The next values of what the rule keeps in the ledger."""
+        values = self.rule.carry(self._now).items()
+        return {name: select(updated, value, self._now.carried[name]) for name, value in values}
 
     def _average_settings(self) -> dict[str, Scalar]:
         options = self.options
         if not options.use_ema:
             return {}
         momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
+        if options.averaging is not None:
+            evaluate = functools.partial(self.recipe.evaluate, iterations=self.clock.iterations)
+            return options.averaging.settings(t, evaluate)
         if options.ema_warmup:
             momentum = scalars.minimum((1 + t) / (10 + t), momentum)
         settings = {"average_rate": select(t == 1, 1.0, 1 - momentum)}
@@ -124,6 +158,8 @@ class Turn:
         for name, start in self.starts.items():
             due = both(has_run, self.live if name == ledger.FIRST_STEPS else True)
             values[name] = start if due is True else select(due, start, self._entries(name))
+        if self.rule.carried:
+            values |= self.carried_after(both(accepted, closing))
         if self.options.micro_steps > 1:
             marks = select(closing, 0.0, select(self.live, np.ones(len(self.gradients)), 0.0))
             values[ledger.MARKS] = select(accepted, marks, self._entries(ledger.MARKS))
@@ -136,7 +172,7 @@ class Turn:
             rate, scale = scalars.read(rate), self.used_rates.scale
             base = tf.math.divide_no_nan(scalars.tensor(rate), scalars.tensor(scale))
             settings = settings._replace(rate=rate)
-            coefficients = self._coefficients(Rates(base, scale, rate))
+            coefficients = self.rule.coefficients(self._update(Rates(base, scale, rate)))
         checked = gradients.prepared(gradient, member.layout)
         with tf.device(self.bucket.batch.device):
             return self.bucket.runner_of_rule(member).apply([checked], Call(settings, coefficients))

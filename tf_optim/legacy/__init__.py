@@ -2,12 +2,18 @@
 
 from typing import Any as _Any
 
+from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
 from tf_optim._rules import adam as _adam
+from tf_optim._rules import adamax as _adamax
 from tf_optim._rules import ftrl as _ftrl
+from tf_optim._rules import lamb as _lamb
 from tf_optim._rules import lion as _lion
+from tf_optim._rules import muon as _muon
+from tf_optim._rules import nadam as _nadam
 from tf_optim._rules import rmsprop as _rmsprop
+from tf_optim._rules import schedule_free as _schedule_free
 from tf_optim._rules import sgd as _sgd
 from tf_optim._rules import yellowfin as _yellowfin
 from tf_optim._spec import arguments as _types
@@ -19,19 +25,25 @@ from tf_optim.legacy._optimizer import Optimizer
 
 __all__ = [
     "SGD",
+    "Adadelta",
     "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
     "AdamWeightDecay",
+    "Adamax",
     "BlocksparseAdam",
     "Ftrl",
+    "Lamb",
     "LazyAdam",
     "Lion",
     "LossScaleOptimizer",
     "MultistepAdam",
+    "Muon",
+    "Nadam",
     "Optimizer",
     "RMSprop",
+    "ScheduleFreeAdamW",
     "YellowFin",
     "callbacks",
     "constraints",
@@ -45,6 +57,8 @@ _StockAdam: _Any = _keras.optimizers.legacy.Adam
 _StockSGD: _Any = _keras.optimizers.legacy.SGD
 _StockAdagrad: _Any = _keras.optimizers.legacy.Adagrad
 _StockRMSprop: _Any = _keras.optimizers.legacy.RMSprop
+_StockAdamax: _Any = _keras.optimizers.legacy.Adamax
+_StockAdadelta: _Any = _keras.optimizers.legacy.Adadelta
 _StockFtrl: _Any = _keras.optimizers.legacy.Ftrl
 
 
@@ -112,3 +126,28 @@ class Lion(_lion.Lion, Optimizer): ...
 
 @_register
 class YellowFin(_yellowfin.YellowFin, Optimizer): ...
+
+
+@_register
+class Adadelta(_adadelta.Adadelta, Optimizer, _StockAdadelta):
+    _slot_aliases = {"v": "accum_grad", "delta": "accum_var"}
+
+
+@_register
+class Adamax(_adamax.Adamax, Optimizer, _StockAdamax): ...
+
+
+@_register
+class Lamb(_lamb.Lamb, Optimizer): ...
+
+
+@_register
+class Muon(_muon.Muon, Optimizer): ...
+
+
+@_register
+class Nadam(_nadam.V2Nadam, Optimizer): ...
+
+
+@_register
+class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer): ...

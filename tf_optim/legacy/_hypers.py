@@ -58,6 +58,8 @@ class Hypers:
         shown = self._engine.running.rate
         if name == RATE and shown is not None:  # a hook gets its variable's, before `decay`
             value = shown * tf.cast(scalars.tensor(self._decay_divisor()), shown.dtype)
+        elif dtype and self._is_setting(name) and scalars.is_schedule(self._recipe.get(name)):
+            value = scalars.tensor(self._recipe.read(name))
         elif name in compat.V2Fields(self).hypers or name not in self._recipe.names():
             return super()._get_hyper(name, dtype)  # type: ignore[misc]
         else:

@@ -23,6 +23,7 @@ from tf_optim.legacy._subclasses import Subclassing
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+_NO_ZERO_EPSILON = ("adam", "adamax", "adadelta", "nadam")  # whose stock class takes 0 for None
 
 
 class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
@@ -55,7 +56,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
         epsilon = given.get("epsilon", True)
-        if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family == "adam"):
+        if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family in _NO_ZERO_EPSILON):
             given["epsilon"] = keras.backend.epsilon()
         if "lr" in given["options"]:
             warnings.warn("The `lr` argument is deprecated; use `learning_rate`.", stacklevel=4)
@@ -128,10 +129,11 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def _rate_source(self) -> Any:
         self._create_hypers()
         hypers, options = compat.V2Fields(self).hypers, self._recipe.options
-        if RATE not in hypers and (options.all_groups or options.weight_decay or options.decay):
+        needs_rate = options.weight_decay, options.decay, options.warmup_steps
+        if RATE not in hypers and (options.all_groups or any(needs_rate)):
             raise ValueError(
                 f'{type(self).__name__} has no hyperparameter "learning_rate", so groups, '
-                "`lr_map` and decay have no rate to act on."
+                "`lr_map`, decay and a warm-up have no rate to act on."
             )
         return hypers.get(RATE, 1.0)
 

@@ -60,7 +60,7 @@ class Context:
         first = scalars.tensor(self.own(settings.step)) == 1
         storage.write(variable, average, None if self.open is None else self.open | first)
         if not scalars.is_zero(settings.overwrite):
-            due = (scalars.tensor(settings.overwrite) != 0) & self.moving
+            due = (scalars.tensor(self.own(settings.overwrite)) != 0) & self.moving
             stored = storage.encode(average, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
             storage.write(self.member.weight, stored, storage.both(due, self.open))
 

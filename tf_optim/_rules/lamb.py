@@ -1,0 +1,92 @@
+"""LAMB, as Keras has it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Unpack
+
+import tensorflow as tf
+
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules import moments
+from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, corrected_root
+from tf_optim._spec.arguments import Arguments, Live, Rate
+
+
+class Coefficients(NamedTuple):
+    rate: Scalar
+    correction: Scalar
+    one_minus_beta_1: Scalar
+    one_minus_beta_2: Scalar
+    epsilon: Scalar
+    inner_decay: Scalar
+    adapts: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class LambRule(moments.MomentRule):
+    """Adam's direction, scaled to the length of the variable. With Adam's corrected m and v:
+
+        u = m / (sqrt(v) + epsilon)
+        p -= rate * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
+
+    As in Keras, weight decay comes before this. `addons.LAMB` has it inside u, as the paper does.
+    The state is `m` and `v`: 8 bytes per parameter.
+
+    Args:
+        beta_1: The decay of the mean.
+        beta_2: The decay of the mean square.
+        epsilon: Keeps the denominator from 0.
+    """
+
+    family = "lamb"
+    sums_pass = "statistics"
+    adapts: ClassVar[bool] = True
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return Kernel("lamb", moments.SLOTS, Coefficients._fields)
+
+    def coefficients(self, now: Update) -> Coefficients:
+        beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
+        root = corrected_root(beta_2, now.t)
+        return Coefficients(
+            now.rate,
+            root / (1 - beta_1**now.t),
+            1 - beta_1,
+            1 - beta_2,
+            now.setting("epsilon") * root,
+            now.weight_decay if self.owns_decay else 0.0,
+            float(self.adapts),
+        )
+
+    def terms(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
+        return [tf.square(_direction(c, g, p, dict(slots))), p * p]
+
+    def prepare(self, c: Coefficients, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Coefficients:
+        direction, weights = tf.sqrt(sums[0]), tf.sqrt(sums[1]) * tf.abs(1 - decay)
+        adapts = (c.adapts != 0) & (direction > 0) & (weights > 0)
+        return c._replace(rate=tf.where(adapts, c.rate * (weights / direction), c.rate))
+
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return p - c.rate * _direction(c, g, p, slots)
+
+
+def _direction(c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+    m, v = moments.advance(c, g, slots)
+    return c.correction * m / (tf.sqrt(v) + c.epsilon) + c.inner_decay * p
+
+
+class Lamb(Constructor):
+    """LAMB, in place of `keras.optimizers.Lamb`."""
+
+    _rule: ClassVar[type[Rule]] = LambRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        *more: Any,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())

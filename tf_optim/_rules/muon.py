@@ -1,0 +1,234 @@
+"""Muon: orthogonalised momentum for linear maps, and AdamW for the rest."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Unpack
+
+import tensorflow as tf
+
+from tf_optim._base import checks
+from tf_optim._base.frozen import FrozenList
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules import sgd
+from tf_optim._rules.adam import AdamRule
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
+from tf_optim._spec import grouping, roles
+from tf_optim._spec.arguments import ArgumentsBesideStock, Live, Rate
+from tf_optim._spec.roles import Matrices
+
+MOMENTUM = Slot("momentum", signed=True)
+MATRIX_MEANING, ADAM_MEANING = "muon", "adam beside muon"
+_LEAST_NORM = 1e-7
+
+
+class Coefficients(NamedTuple):
+    rate: Scalar
+    momentum: Scalar
+    muon_a: Scalar
+    muon_b: Scalar
+    muon_c: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class MuonRule(Rule):
+    """A kernel is flattened to a matrix of fan-in by fan-out. With its gradient g:
+
+        a = momentum * a + g
+        X = g + momentum * a                    # a itself without Nesterov
+        X /= norm(X) + 1e-7
+        repeat ns_steps times, with A = X @ X.T:
+            X = (muon_a + muon_b * A + muon_c * A @ A) @ X
+        p -= rate * rms_rate * sqrt(max(fan_in, fan_out)) * X
+
+    Biases, gains, embeddings and depthwise filters get AdamW, whatever their rank. Keras goes by
+    rank alone, so the two agree on Dense layers, but not on attention or convolutions. `summary()`
+    shows what each variable gets, and a `Group` can set `orthogonalize` and `fan_in_axes`.
+    The state is `momentum` for a matrix, 4 bytes per parameter, and `m` and `v` for the rest.
+
+    Args:
+        adam_beta_1: AdamW's `beta_1`.
+        adam_beta_2: AdamW's `beta_2`.
+        adam_weight_decay: The decay of the variables that get AdamW. `weight_decay` is that of the
+            matrices. Each is multiplied by the rate without `adam_lr_ratio`.
+        epsilon: AdamW's `epsilon`.
+        exclude_layers: Patterns of paths that get AdamW. The output layer is usually one.
+        exclude_embeddings: Gives AdamW to every path that contains "embedding".
+        muon_a: A coefficient of the iteration.
+        muon_b: Another.
+        muon_c: The third.
+        adam_lr_ratio: Multiplies the rate of the variables that get AdamW.
+        momentum: The decay of a.
+        ns_steps: The number of Newton-Schulz iterations.
+        nesterov: Looks one step ahead.
+        rms_rate: About the root mean square of a step at rate 1. None leaves X unscaled.
+    """
+
+    family = "muon"
+    adjustable = ("momentum", "adam_beta_1", "adam_beta_2")
+    routed_by = grouping.ROUTING
+
+    adam_beta_1: Any
+    adam_beta_2: Any
+    adam_weight_decay: Any
+    epsilon: Any
+    exclude_layers: Any
+    exclude_embeddings: bool
+    muon_a: Any
+    muon_b: Any
+    muon_c: Any
+    adam_lr_ratio: Any
+    momentum: Any
+    ns_steps: int
+    nesterov: bool
+    rms_rate: float | None
+
+    def __post_init__(self) -> None:
+        for name in ("adam_beta_1", "adam_beta_2"):
+            self._check(name, checks.hyperparameter, at_least=0, below=1)
+        for name in ("epsilon", "adam_lr_ratio"):
+            self._check(name, checks.hyperparameter, at_least=0)
+        for name in ("muon_a", "muon_b", "muon_c"):
+            self._check(name, checks.hyperparameter)
+        for name in ("exclude_embeddings", "nesterov"):
+            self._check(name, checks.flag)
+        self._check_if_given("adam_weight_decay", checks.hyperparameter, at_least=0)
+        self._check("exclude_layers", lambda *given: FrozenList(checks.regexes(*given)))
+        self._check("momentum", checks.hyperparameter, at_least=0, at_most=1)
+        self._check("ns_steps", checks.integer, at_least=0, at_most=100)
+        self._check_if_given("rms_rate", checks.number, at_least=0)
+
+    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
+        excluded = any(re.search(pattern, path) for pattern in self.exclude_layers)
+        excluded |= self.exclude_embeddings and roles.is_embedding(path)
+        by_role = not excluded and roles.is_linear_map(path, shape)
+        if len(shape) < 2 or not settings.get("orthogonalize", by_role):
+            return _ADAM
+        axes = settings.get("fan_in_axes") or roles.fan_in_axes(path, shape)
+        matrices = roles.flattened(path, shape, axes)
+        return MatrixRule(matrices, self.ns_steps, self.nesterov, self.rms_rate)
+
+    # No variable has this rule itself. It stands for the one with the most state.
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return _ADAM.kernel(shape)
+
+    def coefficients(self, now: Update) -> Any:
+        return _ADAM.coefficients(now)
+
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return _ADAM.step(c, g, p, slots)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamBesideMuon(Rule):
+    """It reads its settings from the MuonRule of its optimizer."""
+
+    family = "muon"
+    decay_setting = "adam_weight_decay"
+    routed_by = grouping.ROUTING
+    meaning = ADAM_MEANING
+    part = "AdamW"
+
+    _plain: ClassVar[AdamRule] = AdamRule(0.0, 0.0, 0.0, False, 0.0, True)
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return self._plain.kernel(shape)
+
+    def shown_rate(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+        return rate * setting("adam_lr_ratio")
+
+    def coefficients(self, now: Update) -> Any:
+        def setting(name: str) -> Scalar:
+            if name == "clip_sigma":
+                return 0.0
+            return now.setting(name if name == "epsilon" else f"adam_{name}")
+
+        rate = self.shown_rate(now.rate, now.setting)
+        return self._plain.coefficients(dataclasses.replace(now, rate=rate, setting=setting))
+
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return self._plain.step(c, g, p, slots)
+
+
+_ADAM = AdamBesideMuon()
+
+
+@dataclasses.dataclass(frozen=True)
+class MatrixRule(Rule):
+    """Its kernel keeps the momentum. `_backends/matrices.py` puts the rest of the update together."""
+
+    family = "muon"
+    routed_by = grouping.ROUTING
+    meaning = MATRIX_MEANING
+    part = "Muon"
+
+    matrices: Matrices
+    ns_steps: int
+    nesterov: bool
+    rms_rate: float | None
+
+    def describe(self) -> str:
+        return f"Muon, {self.matrices}"
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return Kernel("momentum", (MOMENTUM,), sgd.HeavyBall._fields)
+
+    def coefficients(self, now: Update) -> Coefficients:
+        return Coefficients(now.rate, *map(now.setting, Coefficients._fields[1:]))
+
+    def step(self, c: sgd.HeavyBall, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        return sgd.heavy_ball(c, g, p, slots)
+
+    def direction(self, c: Coefficients, g: tf.Tensor, old_momentum: tf.Tensor) -> tf.Tensor:
+        a = c.momentum * old_momentum + g
+        return c.momentum * a + g if self.nesterov else a
+
+    def orthogonalised(self, c: Coefficients, x: tf.Tensor) -> tf.Tensor:
+        """The steps at rate 1, for a stack of directions that have no more rows than columns."""
+        _, rows, columns = x.shape
+        # float64 neither overflows here, nor shows the order in which threads have added.
+        squares = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), [1, 2], keepdims=True)
+        x *= tf.cast(1 / (tf.sqrt(squares) + _LEAST_NORM), x.dtype)
+        diagonal = c.muon_a * tf.eye(rows, dtype=x.dtype)
+        for _ in range(self.ns_steps):
+            gram = tf.matmul(x, x, transpose_b=True)
+            x = tf.matmul(diagonal + c.muon_b * gram + c.muon_c * tf.matmul(gram, gram), x)
+        return x if self.rms_rate is None else x * (self.rms_rate * columns**0.5)
+
+
+class Muon(Constructor):
+    """Muon, in place of `keras.optimizers.Muon`."""
+
+    _rule: ClassVar[type[Rule]] = MuonRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        adam_beta_1: Live = 0.9,
+        adam_beta_2: Live = 0.999,
+        adam_weight_decay: Live | None = 0.004,
+        epsilon: Live = 1e-7,
+        weight_decay: Live | None = 0.004,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float | None = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        exclude_layers: Sequence[str] | None = None,
+        exclude_embeddings: bool = True,
+        muon_a: Live = 3.4445,
+        muon_b: Live = -4.775,
+        muon_c: Live = 2.0315,
+        adam_lr_ratio: Live = 1,
+        momentum: Live = 0.95,
+        ns_steps: int = 5,
+        nesterov: bool = True,
+        rms_rate: float | None = 0.2,
+        **options: Unpack[ArgumentsBesideStock],
+    ) -> None:
+        self._construct(locals())

@@ -1,0 +1,127 @@
+"""Nadam."""
+
+import dataclasses
+from typing import Any, ClassVar, NamedTuple, Unpack
+
+import tensorflow as tf
+
+from tf_optim._base import checks, scalars
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules import moments
+from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, corrected_root
+from tf_optim._spec.arguments import Arguments, Live, Rate
+
+CORRECTION = "corrections"  # 1 less the product of the momenta so far
+
+
+class Coefficients(NamedTuple):
+    mean_gain: Scalar
+    gradient_gain: Scalar
+    one_minus_beta_1: Scalar
+    one_minus_beta_2: Scalar
+    epsilon: Scalar
+    spares_idle: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class NadamRule(moments.MomentRule):
+    """Adam's m and v, with Nesterov's momentum. At update t, where P is mu(1) * ... * mu(t):
+
+        mu(t) = beta_1 * (1 - 0.96**(schedule_decay * t) / 2)
+        n = mu(t + 1) * m / (1 - P * mu(t + 1)) + (1 - mu(t)) * g / (1 - P)
+        p -= rate * n / (sqrt(v / (1 - beta_2**t)) + epsilon)
+
+    The state is `m` and `v`: 8 bytes per parameter.
+
+    Args:
+        beta_1: The decay of the mean.
+        beta_2: The decay of the mean square.
+        epsilon: Keeps the denominator from 0.
+        schedule_decay: How fast mu rises. Keras 3 has 1, and OptimizerV2 and PyTorch 0.004.
+    """
+
+    family = "nadam"
+    carried = (CORRECTION,)
+    spares_idle: ClassVar[bool] = False
+
+    schedule_decay: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("schedule_decay", checks.number, at_least=0)
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return Kernel("nadam", moments.SLOTS, Coefficients._fields)
+
+    def _mu(self, now: Update, t: Scalar) -> Scalar:
+        return now.setting("beta_1") * (1 - 0.5 * (0.96**self.schedule_decay) ** t)
+
+    def carry(self, now: Update) -> dict[str, Scalar]:
+        product = scalars.select(now.t == 1, 1.0, 1 - now.carried[CORRECTION])
+        return {CORRECTION: 1 - product * self._mu(now, now.t)}
+
+    def coefficients(self, now: Update) -> Coefficients:
+        beta_2, correction = now.setting("beta_2"), self.carry(now)[CORRECTION]
+        root, next_mu = corrected_root(beta_2, now.t), self._mu(now, now.t + 1)
+        return Coefficients(
+            mean_gain=now.rate * root * next_mu / (1 - (1 - correction) * next_mu),
+            gradient_gain=now.rate * root * (1 - self._mu(now, now.t)) / correction,
+            one_minus_beta_1=1 - now.setting("beta_1"),
+            one_minus_beta_2=1 - beta_2,
+            epsilon=now.setting("epsilon") * root,
+            spares_idle=now.sparse if self.spares_idle else 0.0,
+        )
+
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        m, v = moments.advance(c, g, slots)
+        moved = p - (c.mean_gain * m + c.gradient_gain * g) / (tf.sqrt(v) + c.epsilon)
+        return tf.where((c.spares_idle != 0) & (g == 0), p, moved)
+
+
+@dataclasses.dataclass(frozen=True)
+class V2NadamRule(NadamRule):
+    __doc__ = NadamRule.__doc__
+    spares_idle = True
+
+
+class Nadam(Constructor):
+    """Nadam, in place of `keras.optimizers.Nadam`."""
+
+    _rule: ClassVar[type[Rule]] = NadamRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        *more: Any,
+        schedule_decay: float = 1.0,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())
+
+
+class V2Nadam(Constructor):
+    """Nadam, in place of OptimizerV2's. A sparse gradient moves only the rows that it lists."""
+
+    _rule: ClassVar[type[Rule]] = V2NadamRule
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        *more: Any,
+        schedule_decay: float = 0.004,
+        **options: Unpack[Arguments],
+    ) -> None:
+        self._construct(locals())
+
+    @classmethod
+    def from_config(cls, config: Any, custom_objects: Any = None) -> Any:
+        """The stock class saves its `schedule_decay` under the key "decay"."""
+        if "decay" in config and "schedule_decay" not in config:
+            config = {**config, "decay": 0.0, "schedule_decay": config["decay"]}
+        return super().from_config(config, custom_objects)  # type: ignore[misc]
