@@ -46,12 +46,12 @@ struct RuleList {
   }
 };
 
-using Rules = RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
-                       Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>,
-                       RmsProp<true, false>, RmsProp<true, true>, Adafactor<true, false>,
-                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>,
-                       Adamax, Adadelta, Nadam, Lamb, ScheduleFree, AddonsAdam<false, false>,
-                       AddonsAdam<false, true>, AddonsAdam<true, false>, AddonsAdam<true, true>>;
+using Rules =
+    RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
+             Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>, RmsProp<true, false>,
+             RmsProp<true, true>, Adafactor<true, false>, Adafactor<true, true>,
+             Adafactor<false, false>, Adafactor<false, true>, Adamax, Adadelta, Nadam, Lamb,
+             ScheduleFree, AddonsAdam<false>, AddonsAdam<true>>;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

@@ -78,6 +78,8 @@ class Rule(checks.Record, abc.ABC):
     # The setting that is its weight decay, and whether `step` applies that by itself.
     decay_setting: ClassVar[str] = "weight_decay"
     owns_decay: ClassVar[bool] = False
+    # Whether `step` treats a gradient of 0 as a row that a sparse gradient does not list.
+    spares_idle: ClassVar[bool] = False
     # Those of `grouping.ROUTING` that it takes from a group.
     routed_by: ClassVar[tuple[str, ...]] = ()
     # Whether the optimizers of its groups may clip their own gradients.

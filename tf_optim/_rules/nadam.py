@@ -42,7 +42,6 @@ class NadamRule(moments.MomentRule):
 
     family = "nadam"
     carried = (CORRECTION,)
-    spares_idle: ClassVar[bool] = False
 
     schedule_decay: float
 

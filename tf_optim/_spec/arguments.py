@@ -22,7 +22,7 @@ _Patterns: TypeAlias = str | Pattern[str] | Iterable[str | Pattern[str]] | None
 _Format: TypeAlias = QuantizeSpec | Mapping[str, Any] | str | None
 
 
-class _Stock(TypedDict, total=False):
+class _Step(TypedDict, total=False):
     clipnorm: float | None
     clipvalue: float | None
     global_clipnorm: float | None
@@ -31,6 +31,9 @@ class _Stock(TypedDict, total=False):
     ema_overwrite_frequency: int | None
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
+
+
+class _Stock(_Step, total=False):
     name: str | None
 
 
@@ -71,6 +74,9 @@ class ArgumentsBesideWarmup(_Stock, _Own, total=False):
 
 class ArgumentsBesideStock(_Own, total=False):
     warmup_steps: int
+
+
+class AddonsArguments(_Step, ArgumentsBesideStock, total=False): ...
 
 
 class ArgumentsBesideDecay(_Stock, ArgumentsBesideStock, total=False): ...

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from tf_optim._base import checks
 from tf_optim._base.frozen import FrozenDict, FrozenList
@@ -64,8 +64,6 @@ CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 @dataclasses.dataclass(frozen=True)
 class Options(checks.Record):
     """See DOC. Construction validates and normalises."""
-
-    averaging: ClassVar[Any] = None  # a field of `averages.Averaged`
 
     weight_decay: Any = None
     clipnorm: float | None = None

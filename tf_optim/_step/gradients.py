@@ -11,6 +11,7 @@ from tf_optim._base.scalars import Scalar
 from tf_optim._state.layout import Layout
 
 _NARROW_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
+_TRACE = 1e-25  # still a normal float32 after a loss scale and a clip
 
 
 def prepared(gradient: Any, layout: Layout) -> tf.Tensor | SparseRows:
@@ -80,6 +81,15 @@ def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRo
     count = ids.shape[0] if ids.shape.rank and ids.shape[0] is not None else tf.size(ids)
     negated, order = tf.math.top_k(-ids, count)
     return SparseRows(gradient.values, -negated, tf.cast(order, tf.int64))
+
+
+def without_zeros(gradient: Any) -> Any:
+    """Puts a trace in place of each 0 in listed rows, so that a rule can tell them from the rest."""
+    if not isinstance(gradient, SparseRows):
+        return gradient
+    values = gradient.values
+    values = tf.cast(values, tf.float32) if values.dtype in _NARROW_FLOATS else values
+    return gradient._replace(values=tf.where(values == 0, tf.cast(_TRACE, values.dtype), values))
 
 
 def unscaled(gradients: Sequence[Any], variables: Sequence[Any], divisor: Scalar) -> list[Any]:

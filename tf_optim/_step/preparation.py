@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from tf_optim._base import scalars
+from tf_optim._spec.averages import Averaged
 from tf_optim._state import ledger, storage
 from tf_optim._state.layout import AVERAGE
 from tf_optim._step import lag
@@ -10,7 +11,7 @@ from tf_optim._step.turn import Turn
 
 
 def prepare(turn: Turn) -> None:
-    if turn.options.averaging is not None:
+    if isinstance(turn.options, Averaged):
         _seed_averages(turn)
     if lag.is_lagging(turn.rule):
         for member, gradient in zip(turn.bucket.members, turn.gradients, strict=True):

@@ -11,6 +11,7 @@ from tf_optim._backends.call import Call, Gradient, Plain, Settings, SparseRows
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Tensors, Update
+from tf_optim._spec.averages import Averaged
 from tf_optim._state import ledger
 from tf_optim._state.member import Member
 from tf_optim._step import decay, gradients
@@ -32,6 +33,8 @@ class Clock(NamedTuple):
 
 class Turn:
     def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
+        if bucket.terms.rule.spares_idle and not isinstance(given, Plain):
+            given = list(map(gradients.without_zeros, given))
         self.bucket, self.clock, self.gradients = bucket, clock, given
         self.recipe, self.rule, self.options = (
             bucket.recipe,
@@ -94,6 +97,8 @@ class Turn:
 
     def setting(self, name: str) -> Scalar:
         """Its value in this update, with the groups' values in place."""
+        if name == "weight_decay":
+            return self.weight_decay
         return self.bucket.overrides.apply(name, self.recipe.read(name, self.clock.iterations))
 
     @functools.cached_property
@@ -108,7 +113,7 @@ class Turn:
         """Adds to the step's own settings all that an update of this bucket needs."""
         bucket, options = self.bucket, self.options
         self.used_rates = rates = self.rates()
-        self._now = now = self._update(rates)
+        self._now = now = self._update(rates, self.gradients)
         settings = settings._replace(
             # It keys the random bits, and tells a backend when the average starts.
             step=self.t[ledger.AVERAGE_STARTS if options.use_ema else ledger.FIRST_STEPS],
@@ -120,12 +125,13 @@ class Turn:
             settings = settings._replace(streams=self._entries(ledger.STREAMS) + bucket.positions)
         return Call(settings, self.rule.coefficients(now), self.live, self.staged)
 
-    def _update(self, rates: Rates) -> Update:
+    def _update(self, rates: Rates, given: Sequence[Gradient]) -> Update:
         weight_decay = self.rule.decay_per_rate(self.weight_decay, rates.base, self._warmth)
         carried = {name: self._entries(name) for name in self.rule.carried}
-        rows = [] if isinstance(self.gradients, Plain) else self.gradients
-        listed = [isinstance(gradient, SparseRows) for gradient in rows]
-        sparse = np.array(listed, np.float64) if any(listed) else 0.0
+        sparse: Scalar = 0.0
+        if self.rule.spares_idle and not isinstance(given, Plain):
+            listed = [isinstance(gradient, SparseRows) for gradient in given]
+            sparse = np.array(listed, np.float64) if len(set(listed)) > 1 else float(any(listed))
         t, live = self.t[ledger.FIRST_STEPS], self.live
         return Update(t, *rates, self.setting, self.tuned, weight_decay, carried, live, sparse)
 
@@ -139,9 +145,8 @@ class Turn:
         if not options.use_ema:
             return {}
         momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
-        if options.averaging is not None:
-            evaluate = functools.partial(self.recipe.evaluate, iterations=self.clock.iterations)
-            return options.averaging.settings(t, evaluate)
+        if isinstance(options, Averaged):
+            return options.pace(self.clock.count, self.setting)
         if options.ema_warmup:
             momentum = scalars.minimum((1 + t) / (10 + t), momentum)
         settings = {"average_rate": select(t == 1, 1.0, 1 - momentum)}
@@ -167,12 +172,15 @@ class Turn:
 
     def apply_rule(self, member: Member, gradient: Any, call: Call, rate: Any) -> tf.Tensor:
         """The bare rule on one member, at another rate if one is given."""
-        settings, coefficients = call.settings, call.coefficients
-        if rate is not None:
-            rate, scale = scalars.read(rate), self.used_rates.scale
-            base = tf.math.divide_no_nan(scalars.tensor(rate), scalars.tensor(scale))
-            settings = settings._replace(rate=rate)
-            coefficients = self.rule.coefficients(self._update(Rates(base, scale, rate)))
+        settings, coefficients, rates = call.settings, call.coefficients, self.used_rates
         checked = gradients.prepared(gradient, member.layout)
+        if rate is not None:
+            rate = scalars.read(rate)
+            base = tf.math.divide_no_nan(scalars.tensor(rate), scalars.tensor(rates.scale))
+            settings, rates = settings._replace(rate=rate), Rates(base, rates.scale, rate)
+        if self.rule.spares_idle:
+            checked = gradients.without_zeros(checked)
+        if rate is not None or self.rule.spares_idle:
+            coefficients = self.rule.coefficients(self._update(rates, [checked]))
         with tf.device(self.bucket.batch.device):
             return self.bucket.runner_of_rule(member).apply([checked], Call(settings, coefficients))

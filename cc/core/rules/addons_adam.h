@@ -1,4 +1,4 @@
-// The Adam of TensorFlow Addons' AdamW and RectifiedAdam, and with kBelief its AdaBelief.
+// The Adam of TensorFlow Addons' AdamW, RectifiedAdam and AdaBelief.
 #ifndef TF_OPTIM_CORE_RULES_ADDONS_ADAM_H_
 #define TF_OPTIM_CORE_RULES_ADDONS_ADAM_H_
 
@@ -7,31 +7,29 @@
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-template <bool kBelief, bool kAmsgrad>
+template <bool kAmsgrad>
 struct AddonsAdam : Rule {
-  static constexpr const char* kName = kBelief ? (kAmsgrad ? "adabelief_amsgrad" : "adabelief")
-                                               : (kAmsgrad ? "addons_amsgrad" : "addons_adam");
+  static constexpr const char* kName = kAmsgrad ? "addons_amsgrad" : "addons_adam";
   static constexpr int kSlots = kAmsgrad ? 3 : 2;
   static constexpr unsigned kSignedSlots = 0b001;
 
   // root_gain: 0, with an epsilon of 1, gives the plain momentum steps before rectification
-  // least: what AdaBelief adds to its second moment
+  // least: if not 0, v is AdaBelief's: the mean square of g - m, plus this at each step
   // spares_idle: where the gradient is 0, 1 leaves out the decay, and 2 the step as well
   TF_OPTIM_COEFFICIENTS(alpha, one_minus_beta_1, one_minus_beta_2, root_gain, epsilon, least, decay,
                         spares_idle);
 
-  TF_OPTIM_INLINE bool Branches() const { return spares_idle != 0; }
-
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    const bool idle = Branches() && g == 0;
+    const float spared = g == 0 ? spares_idle : 0.0f;
+    const float added = spared == 0 ? least : 0.0f;
     float &m = slot[0], &v = slot[1];
     m = Approach(m, g, one_minus_beta_1);
-    const float deviation = !kBelief ? g : idle ? 0.0f : g - m;
-    v = Approach(v, deviation * deviation, one_minus_beta_2);
-    if (kBelief) v += idle ? 0.0f : least;
+    const float deviation = g - (added != 0 ? m : 0.0f);
+    v = Approach(v, deviation * deviation, one_minus_beta_2) + added;
     const float moment = kAmsgrad ? slot[2] = Max(v, slot[2]) : v;
     const float step = alpha * m / (root_gain * sqrtf(moment) + epsilon);
-    p -= idle ? (2 - spares_idle) * step : step + decay * p;
+    const float shrinkage = decay * p;
+    p -= (spared == 2 ? 0.0f : step) + (spared == 0 ? shrinkage : 0.0f);
   }
 };
 

@@ -16,14 +16,13 @@ struct Nadam : Rule {
   TF_OPTIM_COEFFICIENTS(mean_gain, gradient_gain, one_minus_beta_1, one_minus_beta_2, epsilon,
                         spares_idle);
 
-  TF_OPTIM_INLINE bool Branches() const { return spares_idle != 0; }
-
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float &m = slot[0], &v = slot[1];
     m = Approach(m, g, one_minus_beta_1);
     v = Approach(v, g * g, one_minus_beta_2);
     const float step = (mean_gain * m + gradient_gain * g) / (sqrtf(v) + epsilon);
-    p -= Branches() && g == 0 ? 0.0f : step;
+    const float spared = g == 0 ? spares_idle : 0.0f;
+    p -= spared != 0 ? 0.0f : step;
   }
 };
 

@@ -1,0 +1,1 @@
+"""The algorithms of TensorFlow Addons, with its arguments."""

@@ -1,0 +1,80 @@
+"""The one kernel of Addons' AdamW, RectifiedAdam and AdaBelief, and its LazyAdam."""
+
+import dataclasses
+from typing import NamedTuple, Unpack
+
+import tensorflow as tf
+
+from tf_optim._base import checks
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules import adam, moments
+from tf_optim._rules.base import Kernel, Slot, Tensors, approach
+from tf_optim._spec.arguments import AddonsArguments, Live, Rate
+
+# Values of `spares_idle`, for a row that a sparse gradient does not list.
+NO_DECAY, NO_STEP = 1.0, 2.0
+
+
+class Coefficients(NamedTuple):
+    alpha: Scalar
+    one_minus_beta_1: Scalar
+    one_minus_beta_2: Scalar
+    root_gain: Scalar
+    epsilon: Scalar
+    least: Scalar
+    decay: Scalar
+    spares_idle: Scalar
+
+
+@dataclasses.dataclass(frozen=True)
+class AddonsAdamRule(moments.MomentRule):
+    """cc/core/rules/addons_adam.h says what the coefficients do."""
+
+    owns_decay = True
+    spares_idle = True
+
+    amsgrad: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("amsgrad", checks.flag)
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        if self.amsgrad:
+            slots = *moments.SLOTS, Slot("vhat", signed=False)
+            return Kernel("addons_amsgrad", slots, Coefficients._fields)
+        return Kernel("addons_adam", moments.SLOTS, Coefficients._fields)
+
+    def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        zero = tf.zeros_like(c.least)
+        spared = tf.where(g == 0, c.spares_idle, zero)
+        added = tf.where(spared == 0, c.least, zero)
+        m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
+        deviation = g - tf.where(added != 0, m, zero)
+        v = slots["v"] = approach(slots["v"], deviation * deviation, c.one_minus_beta_2) + added
+        if self.amsgrad:
+            v = slots["vhat"] = tf.maximum(v, slots["vhat"])
+        step = c.alpha * m / (c.root_gain * tf.sqrt(v) + c.epsilon)
+        return p - (
+            tf.where(spared == NO_STEP, zero, step) + tf.where(spared == 0, c.decay * p, zero)
+        )
+
+
+class LazyAdam(adam.LazyAdam):
+    """Adam that updates only the rows that a sparse gradient lists, with Addons' epsilon."""
+
+    def __init__(
+        self,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        amsgrad: bool = False,
+        name: str = "LazyAdam",
+        *,
+        clip_sigma: Live = 0.0,
+        bias_correction: bool = True,
+        weight_decay: Live | None = None,
+        **options: Unpack[AddonsArguments],
+    ) -> None:
+        self._construct(locals())

@@ -1,0 +1,112 @@
+"""Addons' AdamW and SGDW, whose weight decay does not follow the rate."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, Unpack
+
+from tf_optim._base import scalars
+from tf_optim._base.scalars import Scalar
+from tf_optim._rules import sgd
+from tf_optim._rules.addons import adam
+from tf_optim._rules.base import Constructor, Rule, Update, corrected_root
+from tf_optim._spec.arguments import AddonsArguments, Live, Rate
+
+# At a rate of 0 the weights keep their bits. This stands in for it where they must still decay.
+_LEAST_RATE = 1e-30
+
+
+class _Decoupled:
+    def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+        decays = setting("weight_decay") != 0
+        return scalars.select(decays, scalars.maximum(rate, _LEAST_RATE), rate)
+
+    def decay_per_rate(self, weight_decay: Scalar, base_rate: Scalar, warmth: Scalar) -> Scalar:
+        return weight_decay / (scalars.maximum(base_rate, _LEAST_RATE) * warmth)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdamWRule(_Decoupled, adam.AddonsAdamRule):
+    """`p -= weight_decay * p`, and then Adam. Unlike Keras's, this decay is not multiplied by the
+    rate, so give it a schedule of its own if the rate has one. A group's `lr_scale` scales both.
+
+    With a sparse gradient Adam moves every row, but only the listed rows decay.
+    The state is `m` and `v`: 8 bytes per parameter.
+
+    Args:
+        beta_1: The decay of the mean.
+        beta_2: The decay of the mean square.
+        epsilon: Keeps the denominator from 0.
+        amsgrad: Divides by the root of `vhat`, the largest `v` so far.
+    """
+
+    family = "adam"
+    adjustable = ("beta_1", "beta_2", "weight_decay")
+
+    def coefficients(self, now: Update) -> adam.Coefficients:
+        beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
+        return adam.Coefficients(
+            alpha=now.rate * (corrected_root(beta_2, now.t) / (1 - beta_1**now.t)),
+            one_minus_beta_1=1 - beta_1,
+            one_minus_beta_2=1 - beta_2,
+            root_gain=1.0,
+            epsilon=now.setting("epsilon"),
+            least=0.0,
+            decay=now.rate * now.weight_decay,
+            spares_idle=now.sparse * adam.NO_DECAY,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class SGDWRule(_Decoupled, sgd.SGDRule):
+    """`p -= weight_decay * p`, and then SGD. Unlike Keras's, this decay is not multiplied by the
+    rate, so give it a schedule of its own if the rate has one. A group's `lr_scale` scales both.
+
+    A sparse gradient moves and decays only the rows that it lists.
+    The state is `momentum`, if that is not 0.
+
+    Args:
+        momentum: The decay of the velocity.
+        nesterov: Looks one step ahead.
+        rate_in_velocity: As for `SGD`.
+    """
+
+    adjustable = ("momentum", "weight_decay")
+
+
+class AdamW(Constructor):
+    """Addons' AdamW, whose first argument is the decay."""
+
+    _rule: ClassVar[type[Rule]] = AdamWRule
+
+    def __init__(
+        self,
+        weight_decay: Live,
+        learning_rate: Rate = 1e-3,
+        beta_1: Live = 0.9,
+        beta_2: Live = 0.999,
+        epsilon: Live = 1e-7,
+        amsgrad: bool = False,
+        name: str = "AdamW",
+        **options: Unpack[AddonsArguments],
+    ) -> None:
+        self._construct(locals())
+
+
+class SGDW(Constructor):
+    """Addons' SGDW, whose first argument is the decay."""
+
+    _rule: ClassVar[type[Rule]] = SGDWRule
+    _defaults = {"lazy": True}
+
+    def __init__(
+        self,
+        weight_decay: Live,
+        learning_rate: Rate = 1e-3,
+        momentum: Live = 0.0,
+        nesterov: bool = False,
+        name: str = "SGDW",
+        *,
+        rate_in_velocity: bool = True,
+        **options: Unpack[AddonsArguments],
+    ) -> None:
+        self._construct(locals())
