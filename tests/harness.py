@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import pathlib
 import re
@@ -108,6 +109,11 @@ def run_python(code, *args, **environment):
     return result.stdout
 
 
+def class_of(front_end, name):
+    """`name` may be dotted, as "addons.LAMB" is."""
+    return operator.attrgetter(f"{front_end}.{name}")(tf_optim)
+
+
 def new_variable(front_end, name, value):
     if front_end == "legacy":
         return tf.Variable(value, name=name)
@@ -128,7 +134,7 @@ class Run:
         self.name, self.options = name, options
         self.weights = {key: np.asarray(value) for key, value in weights.items()}
         self.variables = [new_variable(front_end, *item) for item in self.weights.items()]
-        self.optimizer = getattr(getattr(tf_optim, front_end), name)(**options)
+        self.optimizer = class_of(front_end, name)(**options)
         self.function = self.apply
         if mode != "eager":
             self.function = tf.function(self.apply, jit_compile=mode == "xla", autograph=False)
@@ -174,6 +180,7 @@ class CheckedRun(Run):
         super().__init__(name, weights, *args, **options)
         self.tolerance, self._peaks = tolerance, {}
         options.pop("front_end", None), options.pop("mode", None), options.pop("gated", None)
+        name = "V2Nadam" if type(self.optimizer) is class_of("legacy", "Nadam") else name
         self.oracle = Oracle(name, self.weights, **options)
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):

@@ -28,6 +28,23 @@ OPTIMIZERS = {
     },
     "Lion": _BETAS,
     "YellowFin": {"momentum": 0.5, "beta": 0.8, "curv_win_width": 2, "delta_mu": 0.1},
+    "Adamax": {**_BETAS, "epsilon": 1e-3},
+    "Adadelta": {"rho": 0.8, "epsilon": 1e-2},
+    "Nadam": {**_BETAS, "epsilon": 1e-3, "schedule_decay": 0.5},
+    "Lamb": {**_BETAS, "epsilon": 1e-3},
+    "Muon": {
+        **{f"adam_{name}": value for name, value in _BETAS.items()},
+        "adam_weight_decay": 0.3,
+        "adam_lr_ratio": 0.5,
+        "epsilon": 1e-3,
+        "momentum": 0.7,
+        "ns_steps": 3,
+        "muon_a": 3.0,
+        "muon_b": -4.0,
+        "muon_c": 1.8,
+        "rms_rate": 0.3,
+    },
+    "ScheduleFreeAdamW": {**_BETAS, "epsilon": 1e-3, "warmup_steps": 2},
 }
 
 # The first two are large enough for low-bit state.

@@ -25,6 +25,7 @@ class Rule:
     options: dict
     slots: list  # the oracle's names, in the kernel's order
     coefficients: object  # a function of the update's number
+    decays: bool = True  # whether the step's own weight decay comes before it
 
 
 def _adam(amsgrad, clip_sigma):
@@ -59,6 +60,27 @@ def _adafactor(factored, beta_1):
     )
 
 
+BETAS = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 1e-3}
+
+
+def _root(t):
+    return math.sqrt(1 - 0.9**t)
+
+
+def _nadam(t):
+    """Its momentum stays at half of beta_1."""
+    gains = 0.4 / (1 - 0.4 ** (t + 1)), 0.6 / (1 - 0.4**t)
+    return [*(RATE * _root(t) * gain for gain in gains), 0.2, 0.1, 1e-3 * _root(t), 0]
+
+
+def _addons_adam(amsgrad):
+    def coefficients(t):
+        return [RATE * _root(t) / (1 - 0.8**t), 0.2, 0.1, 1, 1e-3, 0, 0, 1]
+
+    slots = ["m", "v", "vhat"][: 2 + amsgrad]
+    return Rule("Adam", BETAS | {"amsgrad": amsgrad}, slots, coefficients)
+
+
 RULES = {
     "adam": _adam(False, 0.0),
     "amsgrad": _adam(True, 1.5),
@@ -85,6 +107,26 @@ RULES = {
     "adafactor_momentum": _adafactor(True, 0.6),
     "adafactor_full": _adafactor(False, 0.0),
     "adafactor_full_momentum": _adafactor(False, 0.6),
+    "adamax": Rule("Adamax", BETAS, ["m", "v"], lambda t: [RATE / (1 - 0.8**t), 0.2, 0.9, 1e-3]),
+    "adadelta": Rule(
+        "Adadelta", {"rho": 0.8, "epsilon": 0.1}, ["v", "delta"], lambda t: [RATE, 0.2, 0.1]
+    ),
+    "nadam": Rule("Nadam", BETAS | {"schedule_decay": 0.0}, ["m", "v"], _nadam),
+    "lamb": Rule(
+        "Lamb",
+        BETAS,
+        ["m", "v"],
+        lambda t: [RATE, _root(t) / (1 - 0.8**t), 0.2, 0.1, 1e-3 * _root(t), 0, 1],
+    ),
+    "schedule_free": Rule(
+        "ScheduleFreeAdamW",
+        BETAS,
+        ["lead", "v"],
+        lambda t: [RATE * _root(t), 0.1, 1e-3 * _root(t), 0, 1 / t, 0.2, 0.2],
+        decays=False,
+    ),
+    "addons_adam": _addons_adam(False),
+    "addons_amsgrad": _addons_adam(True),
 }
 FACTORED = ("adafactor", "adafactor_momentum")
 
@@ -207,7 +249,7 @@ class Case:
             "gradient_scale": _pick(rng, [1.0, 0.5]),
             "saturate": _pick(rng, [0.0, 2.0]),
             "clip_value": _pick(rng, [0.0, 0.8]),
-            "weight_decay": _pick(rng, [0.0, 0.3]),
+            "weight_decay": _pick(rng, [0.0, 0.3]) * self.rule.decays,
         }
         self.overwrite_at = _pick(rng, [None, 2])
         if shapes is None:

@@ -5,6 +5,7 @@ returns the new weights. The caller undoes the change to whatever is not live.
 """
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -15,10 +16,16 @@ class Step:
     base_rate: float
     scale: float
     live: np.ndarray  # a mask with the weights' shape
+    given: np.ndarray  # another, without the rows that a sparse gradient leaves out
+    warmth: float  # the factor of `warmup_steps`
+    weight_decay: float
+    group_decay: float | None  # where a group or an exclusion replaces the optimizer's
+    path: str
+    memory: dict  # numbers that the rule keeps for this variable
 
     @property
     def rate(self):
-        return self.base_rate * self.scale
+        return self.base_rate * self.scale * self.warmth
 
 
 def slot(slots, name, like, fill=0.0):
@@ -167,9 +174,176 @@ def adafactor(
     if clip_threshold is not None:
         x = x / max(1.0, _rms(x, step.live) / clip_threshold)
     rate = min(step.base_rate, t**-0.5) if relative_step else step.base_rate
-    u = rate * step.scale * x
+    u = rate * step.scale * step.warmth * x
     if multiply_by_parameter_scale:
         u = u * max(_rms(p, step.live), epsilon_2)
     if beta_1:
         u = slots["m"] = mix(slot(slots, "m", p), u, beta_1)
     return p - u
+
+
+def _corrected_moments(p, g, slots, step, beta_1, beta_2):
+    m = slots["m"] = mix(slot(slots, "m", p), g, beta_1)
+    v = slots["v"] = mix(slot(slots, "v", p), g**2, beta_2)
+    return m / (1 - beta_1**step.t), v / (1 - beta_2**step.t)
+
+
+def adamax(p, g, slots, step, *, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    m = slots["m"] = mix(slot(slots, "m", p), g, beta_1)
+    u = slots["v"] = np.maximum(beta_2 * slot(slots, "v", p), np.abs(g))
+    return p - step.rate * m / ((1 - beta_1**step.t) * (u + epsilon))
+
+
+def adadelta(p, g, slots, step, *, rho=0.95, epsilon=1e-7):
+    a = slots["v"] = mix(slot(slots, "v", p), g**2, rho)
+    d = g * np.sqrt(slot(slots, "delta", p) + epsilon) / np.sqrt(a + epsilon)
+    slots["delta"] = mix(slot(slots, "delta", p), d**2, rho)
+    return p - step.rate * d
+
+
+def nadam(
+    p, g, slots, step, *, beta_1=0.9, beta_2=0.999, epsilon=1e-7, schedule_decay=1.0, v2=False
+):
+    _, v = _corrected_moments(p, g, slots, step, beta_1, beta_2)
+    *past, ahead = beta_1 * (1 - 0.96 ** (schedule_decay * np.arange(1, step.t + 2)) / 2)
+    product = np.prod(past)
+    n = ahead * slots["m"] / (1 - product * ahead) + (1 - past[-1]) * g / (1 - product)
+    return np.where(step.given | (not v2), p - step.rate * n / (np.sqrt(v) + epsilon), p)
+
+
+def _trust(p, u, live):
+    weights, direction = (np.sqrt(np.sum(np.asarray(x)[live] ** 2)) for x in (p, u))
+    return weights / direction if weights > 0 and direction > 0 else 1.0
+
+
+def lamb(p, g, slots, step, *, beta_1=0.9, beta_2=0.999, epsilon=1e-7):
+    m, v = _corrected_moments(p, g, slots, step, beta_1, beta_2)
+    u = m / (np.sqrt(v) + epsilon)
+    return p - step.rate * _trust(p, u, step.live) * u
+
+
+def owns_decay(rule):
+    """Such a rule gets the weights as they are, and applies `step.weight_decay` by itself."""
+    rule.owns_decay = True
+    return rule
+
+
+@owns_decay
+def schedule_free(p, g, slots, step, *, beta_1=0.9, beta_2=0.999, epsilon=1e-8):
+    """The published rule. z comes from the slot "lead", which is z - x = (z - y) / beta_1."""
+    v = slots["v"] = mix(slot(slots, "v", p), g**2, beta_2)
+    z = p + beta_1 * slot(slots, "lead", p)
+    if step.rate == 0:
+        return p
+    peak = step.memory["peak"] = max(step.memory.get("peak", 0.0), step.rate)
+    total = step.memory["total"] = step.memory.get("total", 0.0) + peak**2
+    c = peak**2 / total
+    u = g / (np.sqrt(v / (1 - beta_2**step.t)) + epsilon) + step.weight_decay * p
+    y = p + c * (z - p) - step.rate * (1 - beta_1 * (1 - c)) * u
+    slots["lead"] = (z - step.rate * u - y) / beta_1 * (c != 1)
+    return y
+
+
+def newton_schulz(d, steps=5, a=3.4445, b=-4.775, c=2.0315):
+    """What the iteration does to each singular value."""
+    left, s, right = np.linalg.svd(d / (np.linalg.norm(d) + 1e-7), full_matrices=False)
+    for _ in range(steps):
+        s = a * s + b * s**3 + c * s**5
+    return (left * s) @ right
+
+
+@owns_decay
+def muon(
+    p,
+    g,
+    slots,
+    step,
+    *,
+    adam_beta_1=0.9,
+    adam_beta_2=0.999,
+    adam_weight_decay=0.004,
+    epsilon=1e-7,
+    adam_lr_ratio=1.0,
+    momentum=0.95,
+    nesterov=True,
+    ns_steps=5,
+    muon_a=3.4445,
+    muon_b=-4.775,
+    muon_c=2.0315,
+    rms_rate=0.2,
+    orthogonalize=None,
+    fan_in_axes=None,
+):
+    """It guesses no roles beyond "embedding" and "bias", and takes all but the last axis as in."""
+    if orthogonalize is None:
+        orthogonalize = not re.search("embedding|bias", step.path)
+    if p.ndim < 2 or not orthogonalize:
+        decay = (adam_weight_decay or 0.0) if step.group_decay is None else step.group_decay
+        own = dataclasses.replace(step, scale=step.scale * adam_lr_ratio)
+        betas = {"beta_1": adam_beta_1, "beta_2": adam_beta_2}
+        return adam(p - step.rate * decay * p, g, slots, own, **betas, epsilon=epsilon)
+    a = slots["momentum"] = momentum * slot(slots, "momentum", p) + g
+    d = np.where(step.live, g + momentum * a if nesterov else a, 0.0)
+    axes = fan_in_axes or range(p.ndim - 1)
+    d = d.reshape(-1, np.prod([p.shape[k] for k in axes]), np.prod(p.shape[axes[-1] + 1 :]))
+    x = np.stack([newton_schulz(each, ns_steps, muon_a, muon_b, muon_c) for each in d])
+    k = 1.0 if rms_rate is None else rms_rate * np.sqrt(max(d.shape[1:]))
+    return p - step.rate * step.weight_decay * p - step.rate * k * x.reshape(p.shape)
+
+
+@owns_decay
+def addons_adamw(p, g, slots, step, **settings):
+    return adam(p - step.given * step.scale * step.weight_decay * p, g, slots, step, **settings)
+
+
+@owns_decay
+def addons_sgdw(p, g, slots, step, **settings):
+    return sgd(p - step.scale * step.weight_decay * p, g, slots, step, **settings)
+
+
+@owns_decay
+def addons_lamb(
+    p, g, slots, step, *, beta_1=0.9, beta_2=0.999, epsilon=1e-6, exclude_from_layer_adaptation=()
+):
+    m, v = _corrected_moments(p, g, slots, step, beta_1, beta_2)
+    u = m / (np.sqrt(v) + epsilon) + step.weight_decay * p
+    is_exempt = any(re.search(pattern, step.path) for pattern in exclude_from_layer_adaptation)
+    return p - step.rate * (1.0 if is_exempt else _trust(p, u, step.live)) * u
+
+
+@owns_decay
+def rectified_adam(
+    p,
+    g,
+    slots,
+    step,
+    *,
+    beta_1=0.9,
+    beta_2=0.999,
+    epsilon=1e-7,
+    amsgrad=False,
+    sma_threshold=5.0,
+    total_steps=0,
+    warmup_proportion=0.1,
+    min_lr=0.0,
+    rectify=True,
+    belief=False,
+):
+    t, rate = step.t, step.base_rate
+    m = slots["m"] = mix(slot(slots, "m", p), g, beta_1)
+    square = step.given * (g - m) ** 2 if belief else g**2
+    v = slots["v"] = mix(slot(slots, "v", p), square, beta_2) + belief * step.given * epsilon
+    if amsgrad:
+        v = slots["vhat"] = np.maximum(slot(slots, "vhat", p), v)
+    u, root = m / (1 - beta_1**t), np.sqrt(v / (1 - beta_2**t)) + epsilon
+    top = 2 / (1 - beta_2) - 1
+    rho = top - 2 * t * beta_2**t / (1 - beta_2**t)
+    if not rectify:
+        u = u / root
+    elif rho >= sma_threshold:
+        u = u / root * np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho))
+    if total_steps:
+        w = total_steps * warmup_proportion
+        d = max(total_steps - w, 1)
+        rate = rate * t / w if t <= w else rate + (min_lr - rate) * min(t - w, d) / d
+    return p - step.given * rate * step.scale * step.warmth * (u + step.weight_decay * p)

@@ -23,6 +23,19 @@ PRESETS = {
     "Ftrl": (rules.ftrl, {}),
     "Lion": (rules.lion, {}),
     "YellowFin": (rules.sgd, {"learning_rate": 1e-4}),
+    "Adamax": (rules.adamax, {}),
+    "Adadelta": (rules.adadelta, {}),
+    "Nadam": (rules.nadam, {}),
+    "V2Nadam": (rules.nadam, {"schedule_decay": 0.004, "v2": True}),
+    "Lamb": (rules.lamb, {}),
+    "Muon": (rules.muon, {"weight_decay": 0.004}),
+    "ScheduleFreeAdamW": (rules.schedule_free, {"learning_rate": 0.0025}),
+    "addons.AdamW": (rules.addons_adamw, {}),
+    "addons.SGDW": (rules.addons_sgdw, {"lazy": True}),
+    "addons.LAMB": (rules.addons_lamb, {}),
+    "addons.RectifiedAdam": (rules.rectified_adam, {}),
+    "addons.AdaBelief": (rules.rectified_adam, {"epsilon": 1e-14, "belief": True}),
+    "addons.LazyAdam": (rules.adam, {"lazy": True}),
 }
 
 SHARED_OPTIONS = {
@@ -37,6 +50,7 @@ SHARED_OPTIONS = {
     "ema_warmup": False,
     "loss_scale_factor": None,
     "gradient_accumulation_steps": None,
+    "warmup_steps": 0,
     "groups": (),
     "lr_map": {},
     "include_in_weight_decay": (),
@@ -51,6 +65,8 @@ SHARED_OPTIONS = {
     "zero_grads": False,
     "lazy": False,
 }
+OF_RULES = ("beta_1", "beta_2", "orthogonalize", "fan_in_axes")  # among a group's settings
+UNPACED_DECAY = (rules.addons_adamw, rules.addons_sgdw)
 STORAGE_OPTIONS = ("state_dtype", "ema_dtype", "fp16", "seed", "backend")
 
 
@@ -81,6 +97,8 @@ class Parameter:
     constraint: object = None
     total: object = 0.0  # of the gradients since the last update
     listed: object = False  # the elements that those gradients reach
+    given: object = False  # the same, whether or not it is lazy
+    memory: dict = dataclasses.field(default_factory=dict)
     waits: bool = False  # whether there has been any
 
     @property
@@ -96,7 +114,9 @@ class Parameter:
 class Oracle:
     """`weights` maps paths to arrays, or is a list of arrays whose paths are "w0", "w1" ..."""
 
-    def __init__(self, name, weights, **options):
+    def __init__(self, name, weights, pace=None, **options):
+        """`pace` maps the number of updates done to a wrapper's (share, whether to overwrite)."""
+        self._pace = pace
         self._rule, defaults = PRESETS[name]
         if options.pop("preset", None) == "tensor2tensor":
             defaults = yellowfin.TENSOR2TENSOR
@@ -114,6 +134,8 @@ class Oracle:
             Parameter(path, np.array(value, np.float64), self._resolve(path))
             for path, value in weights.items()
         ]
+        for parameter in self.parameters if pace else ():
+            parameter.average = parameter.weights.copy()
         self.iterations = self.skipped_steps = self._micro_steps = 0
         self.grad_norm = None
 
@@ -129,10 +151,11 @@ class Oracle:
                 for parameter, gradient in zip(self.parameters, gradients, strict=True)
                 if gradient is not None or self.options.zero_grads
             ]
-            if self._skips([g for _, g, _ in taken]):
+            if self._skips([g for _, g, *_ in taken]):
                 self.skipped_steps += 1
                 return
-            for parameter, g, listed in taken:
+            for parameter, g, listed, given in taken:
+                parameter.given = parameter.given | given
                 parameter.total = parameter.total + g
                 parameter.listed = parameter.listed | listed
                 parameter.waits = True
@@ -154,11 +177,12 @@ class Oracle:
     def _condition(self, parameter, gradient):
         """Returns the dense gradient, zero in closed blocks, and the elements that it reaches."""
         o, shape = self.options, parameter.weights.shape
-        g, listed = np.zeros(shape), np.ones(shape, bool)
+        g, listed, given = np.zeros(shape), np.ones(shape, bool), np.ones(shape, bool)
         if isinstance(gradient, Rows):
             np.add.at(g, gradient.indices, np.asarray(gradient.values, np.float64))
+            given[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
             if parameter.settings.get("lazy", o.lazy):
-                listed[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
+                listed = given.copy()
         elif gradient is not None:
             g = np.array(gradient, np.float64)
         g = np.where((o.zero_infs & np.isinf(g)) | (o.zero_nans & np.isnan(g)), 0.0, g)
@@ -168,7 +192,8 @@ class Oracle:
             listed &= (g != 0).any(axis=tuple(range(1, g.ndim)), keepdims=True)
         g = np.where(parameter.open, g, 0.0)
         scale = self._value(o.grad_scale) / (o.loss_scale_factor or 1.0)
-        return g * scale * (1.0 if o.norm_scale is None else self._value(o.norm_scale)), listed
+        scale *= 1.0 if o.norm_scale is None else self._value(o.norm_scale)
+        return g * scale, listed, given
 
     def _skips(self, gradients):
         o = self.options
@@ -201,19 +226,33 @@ class Oracle:
             }
         for parameter, g, mask in zip(parameters, gradients, live, strict=True):
             rate = self._value(parameter.settings.get("learning_rate", self.options.learning_rate))
-            rate *= rate_factor / (1 + self.options.decay * self.iterations)
+            rate *= rate_factor / (1 + self._value(self.options.decay) * self.iterations)
             scale = parameter.settings.get("lr_scale", 1.0)
-            step = rules.Step(self.iterations + 1, rate, scale, mask)
+            t, group_decay = self.iterations + 1, self._group_decay(parameter)
+            own_decay = self._value(self.options.weight_decay or 0.0)
+            step = rules.Step(
+                t,
+                rate,
+                scale,
+                mask,
+                np.asarray(parameter.given),
+                min(t / (self.options.warmup_steps or 1), 1.0),
+                own_decay if group_decay is None else group_decay,
+                group_decay,
+                parameter.path,
+                parameter.memory,
+            )
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
             parameter.total, parameter.listed, parameter.waits = 0.0, False, False
+            parameter.given = False
         self.iterations += 1
         self._micro_steps = 0
-        if self.options.use_ema:
+        if self.options.use_ema or self._pace:
             for parameter in self.parameters:
                 self._average(parameter)
 
-    def _weight_decay(self, parameter):
+    def _group_decay(self, parameter):
         o = self.options
         if "weight_decay" in parameter.settings:
             return parameter.settings["weight_decay"]
@@ -221,15 +260,15 @@ class Oracle:
             any(re.search(pattern, parameter.path) for pattern in patterns)
             for patterns in (o.include_in_weight_decay, o.exclude_from_weight_decay)
         )
-        return self._value(o.weight_decay or 0.0) if included or not excluded else 0.0
+        return None if included or not excluded else 0.0
 
     def _step(self, parameter, g, step, hyperparameters):
-        betas = {k: v for k, v in parameter.settings.items() if k in ("beta_1", "beta_2")}
-        settings = hyperparameters | betas
+        settings = hyperparameters | {k: v for k, v in parameter.settings.items() if k in OF_RULES}
+        settings = {k: self._value(v) if callable(v) else v for k, v in settings.items()}
         old, slots = parameter.weights, dict(parameter.slots)
-        decayed = old - step.rate * self._weight_decay(parameter) * old
-        new = self._rule(decayed, g, slots, step, **settings)
-        if step.rate != 0:
+        decay = 0.0 if hasattr(self._rule, "owns_decay") else step.weight_decay
+        new = self._rule(old - step.rate * decay * old, g, slots, step, **settings)
+        if step.rate != 0 or (self._rule in UNPACED_DECAY and step.scale and step.weight_decay):
             parameter.weights = np.where(step.live, new, old)
         initial = {
             "accumulator": settings.get("initial_accumulator_value", 0.1),
@@ -246,10 +285,14 @@ class Oracle:
 
     def _average(self, parameter):
         o, n = self.options, self.iterations
-        if n == 1:
+        if n == 1 and not self._pace:
             parameter.average = parameter.weights.copy()
         decay = min(o.ema_momentum, (1 + n) / (10 + n)) if o.ema_warmup else o.ema_momentum
+        overwrites = o.ema_overwrite_frequency and n % o.ema_overwrite_frequency == 0
+        if self._pace:
+            share, overwrites = self._pace(n - 1)
+            decay = 1 - share
         moved = rules.mix(parameter.average, parameter.weights, decay)
         parameter.average = np.where(parameter.open, moved, parameter.average)
-        if o.ema_overwrite_frequency and n % o.ema_overwrite_frequency == 0:
+        if overwrites:
             parameter.weights = np.where(parameter.open, parameter.average, parameter.weights)

@@ -15,6 +15,7 @@ from tests.harness import (
     CheckedRun,
     Run,
     assert_close,
+    assert_same_update,
     bits,
     changed,
     state_of,
@@ -61,6 +62,10 @@ def test_follows_the_oracle_in_a_graph(name, front, backend, state_dtype):
 def test_xla_gives_the_bits_of_an_eager_run(name, front, backend, state_dtype):
     runs = [start(Run, name, front, backend, state_dtype, mode) for mode in ("eager", "xla")]
     eager, compiled = (run.train(table.batches(6)).bits() for run in runs)
+    if name == "Muon":  # XLA has matrix products of its own
+        for pair in zip(*(run.variables for run in runs), table.weights().values(), strict=True):
+            assert_same_update(*pair)
+        return
     if name == "YellowFin":  # XLA rounds the tuner's float64 functions differently
         eager, compiled = (bits(run.variables) for run in runs)
     assert not changed(eager, compiled)
@@ -185,7 +190,9 @@ def test_two_replicas_equal_one(name, front, backend, state_dtype, mirrored_stra
 
 @pytest.mark.parametrize("name", table.OPTIMIZERS)
 def test_minimizes_a_quadratic(name):
-    rate = {"Adagrad": 0.5, "Ftrl": 0.5, "Lion": 0.02}.get(name, 0.05)
+    rate = {"Adagrad": 0.5, "Ftrl": 0.5, "Lion": 0.02, "Adadelta": 30.0}.get(name, 0.05)
+    if name == "Muon":  # whose steps keep their length, however near the target is
+        rate = tf.keras.optimizers.schedules.CosineDecay(1.0, 400)
     target = np.linspace(0.5, 1.5, 4096, dtype=np.float32).reshape(64, 64)
     variable = tf.Variable(-target[::-1])
     scale = 1 / target.size if name == "YellowFin" else 1.0  # which is made for a mean loss

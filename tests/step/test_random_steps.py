@@ -6,9 +6,10 @@ import tensorflow as tf
 
 from tests import table
 from tests.harness import BACKENDS, FORMATS, FRONT_ENDS, CheckedRun
-from tests.oracle import Rows
+from tests.oracle import Rows, rules
+from tests.oracle.step import PRESETS
 
-SEEDS = range(78)
+SEEDS = range(5 * len(table.OPTIMIZERS))
 SHAPES = [(), (0,), (0, 3), (1,), (7,), (1, 5), (5, 1), (9, 31), (4, 3, 5), (2, 3, 4, 5), (3, 700)]
 LARGE_SHAPES = [(4099,), (67, 65), (9, 513), (600, 9), (5, 30, 29), (3, 3, 17, 32), (1100, 4)]
 RULE_OPTIONS = {
@@ -26,6 +27,7 @@ RULE_OPTIONS = {
         "factored_axes": ["largest"],
         "min_dim_size_to_factor": [5],
     },
+    "Muon": {"nesterov": [False], "rms_rate": [None], "adam_weight_decay": [None]},
     "YellowFin": {
         "clip_thresh": [5.0],
         "zero_debias": [False],
@@ -45,6 +47,7 @@ STEP_OPTIONS = {
     "weight_decay": [0.3],
     "gradient_accumulation_steps": [2, 3],
     "decay": [0.5],
+    "warmup_steps": [3],
     "zero_infs": [True],
     "zero_nans": [True],
     "saturate": [1.5],
@@ -96,17 +99,22 @@ class Draw:
     def options(self, name, front):
         options = {"learning_rate": 0.1, "state_dtype": self.one(FORMATS), **table.OPTIMIZERS[name]}
         options.pop("exclude_from_weight_decay", None)
-        options |= self.some(RULE_OPTIONS.get("Adam" if "Adam" in name else name, {}))
+        family = "Adam" if PRESETS[name][0] is rules.adam else name
+        options |= self.some(RULE_OPTIONS.get(family, {}))
         options |= self.some(STEP_OPTIONS) | self.one(CLIPPING)
         if front == "legacy":  # where clipping by value combines with clipping by norm
             options |= self.some({"clipvalue": [0.8]})
         if self.chance(0.5):
             options |= {"use_ema": True, **self.some(AVERAGE_OPTIONS)}
         settings = GROUP_OPTIONS | ({} if name == "YellowFin" else {"learning_rate": [0.03]})
-        if "Adam" in name or name == "Lion":
+        if "beta_2" in table.OPTIMIZERS[name]:
             settings |= {"beta_1": [0.5], "beta_2": [0.7]}
         matches = ["w1", "w[02]", "w"]
-        return options | {"groups": [{"match": m, **self.some(settings)} for m in matches]}
+        groups = [{"match": match, **self.some(settings)} for match in matches]
+        if name == "Muon":  # the oracle does not guess the axes of a rank of 3
+            groups.append({"match": "", "fan_in_axes": (0,), "orthogonalize": True})
+            groups[0]["orthogonalize"] = self.chance(0.5)
+        return options | {"groups": groups}
 
     def gradient(self, weights, spoiled):
         dtype = self.one([weights.dtype, np.float32])

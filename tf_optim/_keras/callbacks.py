@@ -78,7 +78,8 @@ def _own_rate(optimizer: Any) -> float:
 class SwapEMAWeights:
     """Validates, evaluates and predicts with the moving average of the weights.
 
-    The optimizer needs `use_ema=True`. Unlike Keras's callback of this name, it gives the weights
+    The optimizer needs `use_ema=True`, or is schedule-free or a wrapper from `addons`. Unlike
+    Keras's callback of this name, it gives the weights
     their own bits back, at the cost of a copy while they are swapped, and takes any `ema_dtype`.
     `fit` ends with the average in the model, under tf_keras too.
 
@@ -125,8 +126,8 @@ class SwapEMAWeights:
             self._between_epochs = True
 
     def on_train_end(self, logs: Logs = None) -> None:
-        if not self._fit_finalizes and self._swap is None:
-            engine = loss_scale.unwrapped(self.model.optimizer)._engine
+        engine = loss_scale.unwrapped(self.model.optimizer)._engine
+        if self._swap is None and not (self._fit_finalizes and averaging.ends_training(engine)):
             averaging.overwrite(engine, engine.state.members)
         self._swap, self._between_epochs = None, False
 

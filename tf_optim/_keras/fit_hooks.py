@@ -63,7 +63,7 @@ def install(keras: Any) -> None:
             history = fit(model, *args, **kwargs)
             optimizer.finalize_variable_values(model.trainable_variables)
             return history
-        # It comes first, so that the weights which another callback restores are the ones that stay.
+        # It comes first, so that weights which another callback restores are the ones that stay.
         callbacks = [Parking(optimizer), *tf.nest.flatten(given or [])]
         if is_positional:
             return fit(model, *args[:position], callbacks, *args[position + 1 :], **kwargs)

@@ -34,6 +34,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     """A constructor supplies the rule, and a front end the stock base and `engine.Host`."""
 
     _rule: ClassVar[type[Rule]] = CustomRule
+    _options: ClassVar[type[Options]] = Options
     _front_end: ClassVar[str]
     _keras: ClassVar[Any]
     _points: ClassVar[extension_points.Points]
@@ -56,7 +57,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         cls.__init__ = arguments.spelt_out(cls.__init__, cls._trailing, shared)  # type: ignore[method-assign]
         if cls._rule is not CustomRule:
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
-        for name in checks.field_names(cls._rule) + checks.field_names(Options):
+        for name in checks.field_names(cls._rule) + checks.field_names(cls._options):
             if name != "exclude_from_weight_decay":  # also a method
                 setattr(cls, name, arguments.Setting(name))
 
@@ -84,8 +85,13 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         transformers = check_transformers(values.get("gradient_transformers"))
         self._check_options(options)
-        engine = Engine(self, Recipe(self, rule, options, rate))
         terms.warn_of_micro_steps(options, rate)
+        self._start(Recipe(self, rule, options, rate), rate, values, transformers)
+
+    def _start(
+        self, recipe: Recipe, rate: Any, values: Mapping[str, Any], transformers: list[Any]
+    ) -> None:
+        engine = Engine(self, recipe)
         self._start_stock_base(rate, values)
         self.__dict__.update(gradient_transformers=transformers)
         self._attach(engine)
@@ -112,6 +118,14 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         raise NotImplementedError
 
     def _make_hooks(self) -> hooks.Hooks:
+        raise NotImplementedError
+
+    def _share_rate_of(self, inner: "Optimizer") -> None:
+        """For a wrapper: both optimizers read and set one rate."""
+        raise NotImplementedError
+
+    def _count_with(self, counter: Any) -> None:
+        """For an optimizer inside another: takes that one's `iterations`."""
         raise NotImplementedError
 
     def _collect_state(self) -> None:
@@ -392,9 +406,11 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Overwrites the variables with their averages, if there are any."""
-        engine, variables = self._engine, list(var_list)
-        if not averaging.is_enabled(engine):
-            return
+        if averaging.ends_training(self._engine):
+            self._adopt_averages(list(var_list))
+
+    def _adopt_averages(self, variables: list[Any]) -> None:
+        engine = self._engine
         if engine.archive.held and not engine.built:
             self._meet(variables)
         if engine.built:

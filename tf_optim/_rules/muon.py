@@ -156,7 +156,7 @@ _ADAM = AdamBesideMuon()
 
 @dataclasses.dataclass(frozen=True)
 class MatrixRule(Rule):
-    """Its kernel keeps the momentum. `_backends/matrices.py` puts the rest of the update together."""
+    """Its kernel keeps the momentum. `_backends/matrices.py` does the rest of the update."""
 
     family = "muon"
     routed_by = grouping.ROUTING

@@ -1,5 +1,6 @@
 """An optimizer's settings as they stand: its own, or those that it lends to another's group."""
 
+import copy
 import dataclasses
 import weakref
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Rule
+from tf_optim._spec import grouping
 from tf_optim._spec import options as shared
 from tf_optim._spec.options import Options
 from tf_optim._spec.selection import Exclusions
@@ -49,6 +51,14 @@ class Recipe:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, users=weakref.WeakSet())
+
+    def without_variables(self) -> "Recipe":
+        """A copy that holds no layer or variable of a model."""
+        recipe = copy.copy(self)
+        groups = [grouping.as_dict(group) for group in self.options.groups]
+        recipe.options = dataclasses.replace(self.options, groups=groups)
+        recipe.exclusions = Exclusions()
+        return recipe
 
     def names(self) -> list[str]:
         return checks.field_names(self.rule) + checks.field_names(self.options)

@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import scalars
+from tf_optim._spec.averages import Averaged
 from tf_optim._state import ledger, storage
 from tf_optim._state.layout import AVERAGE
 from tf_optim._state.member import Member
 from tf_optim._state.state import ITERATIONS
 from tf_optim._step import lag
+from tf_optim._step.buckets import Bucket
 from tf_optim._step.engine import Engine
 
 # The widest gap between neighbouring values of an average, and the least value with that gap.
@@ -28,6 +31,11 @@ def is_enabled(engine: Engine) -> bool:
     return engine.recipe.options.use_ema or any(map(lag.is_lagging, rules))
 
 
+def ends_training(engine: Engine) -> bool:
+    """Whether `fit` ends with the average. Addons' wrappers leave that to their user."""
+    return is_enabled(engine) and not isinstance(engine.recipe.options, Averaged)
+
+
 def check_enabled(engine: Engine) -> None:
     if not is_enabled(engine):
         raise ValueError("There is no average to use: create the optimizer with `use_ema=True`.")
@@ -38,47 +46,55 @@ def is_waiting(engine: Engine) -> bool:
     return not engine.built and bool(engine.state.shared[ITERATIONS].numpy())
 
 
+def _moves(bucket: Bucket) -> Any:
+    """Whether each member is not frozen."""
+    stored = scalars.read(bucket.ledger.variables[ledger.LR_SCALES])
+    scale = ledger.decode_scales(stored, bucket.overrides.apply("lr_scale", 1.0))
+    return bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale != 0
+
+
+def _lagging_and_moving(engine: Engine, members: Iterable[Member]) -> list[Member]:
+    chosen, found = set(lag.lagging(members)), []
+    for bucket in engine.buckets:
+        if not chosen.isdisjoint(bucket.members):
+            moves = np.asarray(_moves(bucket))
+            found += [member for member in bucket.members if member in chosen and moves[member.row]]
+    return found
+
+
 def overwrite(engine: Engine, members: Sequence[Member]) -> None:
     """Leaves alone a variable whose average has not started, and one that is frozen."""
-    state = engine.settled()
-    count, chosen = scalars.read(state.shared[ITERATIONS]), set(members)
-    is_eager = tf.executing_eagerly()
-    parking = set(lag.lagging(chosen)) - set(lag.parked(chosen)) if is_eager else set()
+    count, chosen = scalars.read(engine.settled().shared[ITERATIONS]), set(members)
+    if tf.executing_eagerly():
+        _park(engine, members)
+    for bucket in engine.buckets:
+        own = chosen.intersection(bucket.members)
+        if own and bucket.members[0].layout.average_dtype is not None:
+            starts = scalars.read(bucket.ledger.variables[ledger.AVERAGE_STARTS])
+            due = tf.logical_and(_moves(bucket), starts < count)
+            for member in own:
+                scalars.when(due[member.row], functools.partial(_adopt, member))
+        elif not tf.executing_eagerly():
+            for member in lag.lagging(own):
+                lag.park_within_graph(member, _moves(bucket)[member.row])
+
+
+def _park(engine: Engine, members: Sequence[Member]) -> None:
+    parking = _lagging_and_moving(engine, set(members).difference(lag.parked(members)))
     for member in parking:
         engine.archive.held_arrays[lag.key_of(member)] = tf.convert_to_tensor(member.weight)
-    for bucket in engine.buckets:
-        has_average = bucket.members[0].layout.average_dtype is not None
-        if not has_average and not lag.is_lagging(bucket.terms.rule):
-            continue
-        entries = {name: scalars.read(v) for name, v in bucket.ledger.variables.items()}
-        scale = ledger.decode_scales(
-            entries[ledger.LR_SCALES], bucket.overrides.apply("lr_scale", 1.0)
-        )
-        moves = bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale != 0
-        due = (
-            tf.logical_and(moves, entries[ledger.AVERAGE_STARTS] < count) if has_average else moves
-        )
-        for member in chosen.intersection(bucket.members):
-            if has_average:
-                scalars.when(due[member.row], functools.partial(_adopt, member))
-            elif not is_eager and lag.lagging([member]):
-                lag.park_within_graph(member, due[member.row])
-            elif member in parking and due[member.row]:
-                lag.to_average(member)
-            if member in parking and not due[member.row]:
-                parking.remove(member)
-                del engine.archive.held_arrays[lag.key_of(member)]
-    lag.mark(state, parking, True)
+        if AVERAGE not in member.arrays:
+            lag.to_average(member)
+    lag.mark(engine.state, parking, True)
 
 
 def resume(engine: Engine, members: Sequence[Member]) -> None:
     """Takes parked variables back to where training left them, unless they were since changed."""
-    leaving, held = lag.parked(members), engine.archive.held_arrays
+    leaving, held = _lagging_and_moving(engine, lag.parked(members)), engine.archive.held_arrays
     if not leaving:
         return
     present = {member: tf.convert_to_tensor(member.weight) for member in leaving}
-    kept = {m: tf.convert_to_tensor(held.get(lag.key_of(m), present[m])) for m in leaving}
-    kept = {member: tf.cast(weights, member.layout.dtype) for member, weights in kept.items()}
+    kept = {m: tf.cast(held.get(lag.key_of(m), present[m]), m.layout.dtype) for m in leaving}
     # Parking the kept weights again shows which elements are still as they were left.
     for member in leaving:
         member.weight.assign(kept[member])
@@ -88,8 +104,30 @@ def resume(engine: Engine, members: Sequence[Member]) -> None:
         untouched = tf.convert_to_tensor(member.weight) == present[member]
         member.weight.assign(present[member])
         lag.to_training_point(member)
-        storage.write(member.weight, tf.where(untouched, kept[member], member.weight), None)
+        storage.write(member.weight, kept[member], untouched)
     _forget_parking(engine, leaving)
+
+
+def exchange(engine: Engine) -> None:
+    """Each average that has started changes places with its weights."""
+    state = engine.settled()
+    members = [member for member in state.members if AVERAGE in member.arrays]
+    for member in members:
+        if member.layout.average_dtype != member.layout.dtype:
+            raise ValueError(
+                f"The average of '{member.layout.path}' has another dtype, so a swap would round "
+                "the weights. Use `with optimizer.averaged_weights():`."
+            )
+    count = scalars.read(state.shared[ITERATIONS])
+    for member in members:
+        started = scalars.read(member.ledger.variables[ledger.AVERAGE_STARTS])[member.row] < count
+        scalars.when(started, functools.partial(_exchange, member))
+
+
+def _exchange(member: Member) -> None:
+    weights = tf.convert_to_tensor(member.weight)
+    member.weight.assign(tf.convert_to_tensor(member.arrays[AVERAGE]))
+    member.arrays[AVERAGE].assign(weights)
 
 
 def _forget_parking(engine: Engine, members: Sequence[Member]) -> None:

@@ -68,7 +68,7 @@ class Engine:
         """What is shared waits for its first use, since an OptimizerV2 may enter its scope late."""
         if not self._state.shared:
             with self._creating():
-                self._state.share(state.ITERATIONS, *_zeroable(self._host._update_counter()))
+                self.share_counter()
                 self._share_rates()
                 for name, value in state.COUNTERS.items():
                     self._state.create_shared(name, value)
@@ -96,6 +96,9 @@ class Engine:
     def _creating(self) -> Iterator[None]:
         with self.lock, compat.outside_traces(), self._host._variable_scope():
             yield
+
+    def share_counter(self) -> None:
+        self._state.share(state.ITERATIONS, *_zeroable(self._host._update_counter()))
 
     def _share_rates(self) -> None:
         for number, recipe in enumerate(self.rulebook.recipes):

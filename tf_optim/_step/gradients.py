@@ -84,7 +84,7 @@ def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRo
 
 
 def without_zeros(gradient: Any) -> Any:
-    """Puts a trace in place of each 0 in listed rows, so that a rule can tell them from the rest."""
+    """Puts a trace in place of each 0 in listed rows, so that a rule can tell which they are."""
     if not isinstance(gradient, SparseRows):
         return gradient
     values = gradient.values

@@ -85,6 +85,18 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
+    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+        rate = compat.Keras3Fields(inner).rate
+        if views.is_keras3_variable(rate):
+            compat.Keras3Fields(self).track(rate)
+
+    def _count_with(self, counter: keras.Variable) -> None:
+        fields = compat.Keras3Fields(self)
+        place = next(k for k, own in enumerate(fields.own_variables) if own is fields.counter)
+        list.__setitem__(fields.own_variables, place, counter)
+        fields.counter = counter
+        self._engine.share_counter()
+
     # engine.Host
 
     def _new_variable(

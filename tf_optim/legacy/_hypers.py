@@ -131,7 +131,7 @@ class Hypers:
         """Keeps the exact number beside its variable, where that leaves the kernel as it is."""
         recipe = self._recipe
         changed = dataclasses.replace(recipe.holder(name), **{name: value})
-        if name == "decay":
+        if recipe.holder(name) is recipe.options:
             recipe.options = changed
         elif changed.kernel((1,)).name == recipe.rule.kernel((1,)).name:
             recipe.rule = changed

@@ -1,7 +1,6 @@
 """The engine as an OptimizerV2."""
 
 import copy
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ import tensorflow as tf
 from tf_optim._base import compat, replicas, scalars, views
 from tf_optim._keras import config, extension_points, optimizer
 from tf_optim._rules.custom import CustomRule
-from tf_optim._spec import grouping
 from tf_optim._spec.arguments import Pairs
 from tf_optim._state import matching, saving, snapshot, state
 from tf_optim._state.state import Initial
@@ -95,6 +93,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         is_counter = name == compat.V2Fields.COUNTER and value is not None
         if is_counter and "_engine" in vars(self) and self._engine.has_state:
             self._engine.state.share(state.ITERATIONS, value)
+
+    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+        compat.V2Fields(self).hypers = compat.V2Fields(inner).hypers
+
+    def _count_with(self, counter: tf.Variable) -> None:
+        setattr(self, compat.V2Fields.COUNTER, counter)
 
     # engine.Host
 
@@ -315,10 +319,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             saved = snapshot.parse(engine.manifest(), arrays)
             for record, member in zip(saved.records, engine.state.members, strict=False):
                 record.identity = record.identity._replace(key=matching.lasting_key(member.source))
-        recipe = copy.copy(self._recipe)
-        groups = [grouping.as_dict(group) for group in recipe.options.groups]
-        recipe.options = dataclasses.replace(recipe.options, groups=groups)
-        recipe.exclusions = type(recipe.exclusions)()
+        recipe = self._recipe.without_variables()
         slots = {id(v) for m in engine.state.members for v in m.extras.values()} if saved else ()
         held = {name: value for name, value in vars(self).items() if name not in _REMADE}
         held |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
