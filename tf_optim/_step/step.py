@@ -137,7 +137,7 @@ def _total(sums: Sequence[tf.Tensor]) -> Scalar:
 
 def _has_run(sums: Sequence[tf.Tensor]) -> Any:
     """XLA orders by data alone, and would otherwise go on after a call that fails."""
-    return ~(_total(sums)[calls.SQUARES] < 0) if sums and compat.in_xla() else True
+    return ~(_total(sums)[calls.SQUARES] < 0) if sums else True
 
 
 def _decide(
@@ -152,7 +152,7 @@ def _decide(
     total: Scalar = _total(list(measured.values())) if shared.guarded or limit else None
     if shared.guarded:
         accepted = both(accepted, scalars.is_finite(total[calls.SQUARES]))
-    else:
+    elif compat.in_xla():
         accepted = both(accepted, _has_run(list(measured.values())))
     if scaling is not None and (scaling.dynamic or scaling.finite is not None):
         finite = both(
@@ -231,12 +231,14 @@ def _apply(made: dict[Turn, Call], shared: Shared) -> list[tf.Tensor]:
 
 def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], shared: Shared) -> None:
     counters = shared.counters
-    has_run = _has_run(sums)
+    has_run = tf.executing_eagerly() or _has_run(sums)  # a compiled caller may share any trace
     accepted = both(decision.accepted, has_run)
     updated = both(accepted, decision.closing)
     writes = [
         pair for turn in turns for pair in turn.entries_after(has_run, accepted, decision.closing)
     ]
+
+    amounts: list[tuple[tf.Variable, Any]] = []
 
     def on_update(variable: tf.Variable, value: Scalar) -> None:
         if updated is not False:
@@ -246,13 +248,14 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     def add(name: str, condition: Any) -> None:
         if condition is not False:
             amount = 1 if condition is True else tf.cast(condition, counters[name].dtype)
-            counters[name].assign_add(amount, read_value=False)
+            amounts.append((counters[name], amount))
 
     add(ITERATIONS, updated)
-    add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
+    if decision.accepted is not True:
+        add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
     if shared.options.micro_steps > 1:
-        add(MICRO_STEP, accepted)
-        on_update(counters[MICRO_STEP], 0.0)
+        taken = scalars.read(counters[MICRO_STEP]) + select(accepted, 1.0, 0.0)
+        writes.append((counters[MICRO_STEP], select(updated, 0.0, taken)))
     on_update(counters[GRAD_NORM], _total(sums)[calls.SQUARES] ** 0.5)
     for recipe, tuner in shared.tuners.items():
         tuned = next((turn.tuned for turn in turns if turn.bucket.terms.recipe == recipe), {})
@@ -261,5 +264,17 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
     dynamic = shared.scaling and shared.scaling.dynamic
     if dynamic and not replicas.is_bystander(dynamic.scale):
         writes += dynamic.after(scalars.tensor(decision.finite, tf.bool))
-    for variable, value in writes:
+    values = _condensed(amounts + writes, turns if shared.hooks is None else [])
+    for (variable, _), amount in zip(amounts, values, strict=False):
+        variable.assign_add(amount, read_value=False)
+    for (variable, _), value in zip(writes, values[len(amounts) :], strict=True):
         scalars.assign(variable, value)
+
+
+def _condensed(pairs: list[tuple[tf.Variable, Scalar]], turns: list[Turn]) -> list[Scalar]:
+    """The values in their variables' dtypes, from as few ops as the first backend can manage."""
+    values = [tf.cast(x, v.dtype) if isinstance(x, tf.Tensor) else x for v, x in pairs]
+    if not turns or tf.executing_eagerly():
+        return values
+    with tf.device(turns[0].bucket.batch.device):
+        return turns[0].bucket.runner()[1].condensed(values)
