@@ -51,8 +51,8 @@ class Trainer:
         self.optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         self.optimizer.build(self.model.trainable_variables)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        self.loss = tf.function(lambda x, y: loss(y, self.model(x)))
-        self.step = tf.function(self._step)
+        self.loss = tf.function(lambda x, y: loss(y, self.model(x)), autograph=False)
+        self.step = tf.function(self._step, autograph=False)
 
     def _step(self, inputs: tf.Tensor, targets: tf.Tensor, rate: tf.Tensor) -> None:
         variables = self.model.trainable_variables
@@ -203,7 +203,7 @@ def draw(figure: Any, results: dict[str, Result], pace: dict[str, float]) -> Non
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=400, help="of stock AdamW's run")
+    parser.add_argument("--steps", type=int, default=500, help="of stock AdamW's run")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
     parser.add_argument("--rounds", type=int, default=40, help="timed steps of each contender")
     parser.add_argument("--runs", type=pathlib.Path, help="a file that keeps finished runs")

@@ -16,6 +16,7 @@ from tf_optim._backends.call import SKIP, UPDATE, Backend, Batch, Call, Gradient
 from tf_optim._backends.portable import backend as portable
 from tf_optim._backends.portable.work import Work
 from tf_optim._base import scalars
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules import muon, sgd
 from tf_optim._spec.options import Options
 from tf_optim._state import storage
@@ -57,6 +58,9 @@ class MatrixRunner:
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         return self._momentum.measure(gradients, call)
+
+    def condensed(self, values: Sequence[Scalar]) -> list[Scalar]:
+        return self._momentum.condensed(values)
 
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         settings, c = call.settings, call.coefficients
