@@ -430,6 +430,17 @@ STOCK_ARRAYS: dict[str, dict[str, tuple[str, str]]] = {
         "mean": ("average_gradients", "mg"),
         "momentum": ("momentums", "momentum"),
     },
+    "Adamax": {"m": ("m", "m"), "v": ("u", "v")},
+    "Adadelta": {
+        "v": ("accumulated_grads", "accum_grad"),
+        "delta": ("accumulated_delta_vars", "accum_var"),
+    },
+    "Nadam": _ADAM,
+    "Lamb": _ADAM,
+    "Muon": {"m": ("momentums", ""), "v": ("adam_velocities", "")},
+    "ScheduleFreeAdamW": {"lead": ("momentums", ""), "v": ("velocities", "")},
+    "addons.SGDW": {"momentum": ("", "momentum")},
+    **{f"addons.{n}": _ADAM for n in ("AdamW", "LAMB", "RectifiedAdam", "AdaBelief", "LazyAdam")},
 }
 STOCK_SHARED_ARRAYS = {
     "average": ("model_variables_moving_average", ""),

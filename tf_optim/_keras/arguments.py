@@ -64,6 +64,7 @@ def gather(
 
 def docstring(summary: str, rule: type[Rule]) -> str:
     rate = "    learning_rate: A number, a schedule, or a function without arguments.\n"
+    rate *= not rule.only_groups
     rule_text = inspect.cleandoc(rule.__doc__ or "").replace("Args:\n", "Args:\n" + rate)
     shared = textwrap.indent(textwrap.dedent(options.DOC).strip(), "    ")
     return f"{inspect.cleandoc(summary)}\n\n{rule_text}\n{shared}\n"

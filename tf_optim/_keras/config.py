@@ -44,7 +44,7 @@ def settings(optimizer: Any, always: Collection[str]) -> dict[str, Any]:
     """A Python rule's constructor may not take our options, so it gets only those in use."""
     recipe = optimizer._recipe
     names = recipe.names()
-    if isinstance(recipe.rule, CustomRule):
+    if isinstance(recipe.rule, CustomRule) or recipe.rule.only_groups:
         names = [name for name in names if name in always or name in recipe.options.off_default()]
     values = {name: recipe.get(name) for name in names}
     if tf.compat.v1.executing_eagerly_outside_functions():

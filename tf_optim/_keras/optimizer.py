@@ -120,6 +120,14 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def _make_hooks(self) -> hooks.Hooks:
         raise NotImplementedError
 
+    def _own_name(self) -> str:
+        raise NotImplementedError
+
+    def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
+        """Does `work`, or in a TensorFlow 1 graph returns the op that will."""
+        work()
+        return None
+
     def _share_rate_of(self, inner: "Optimizer") -> None:
         """For a wrapper: both optimizers read and set one rate."""
         raise NotImplementedError

@@ -82,8 +82,8 @@ class Rule(checks.Record, abc.ABC):
     spares_idle: ClassVar[bool] = False
     # Those of `grouping.ROUTING` that it takes from a group.
     routed_by: ClassVar[tuple[str, ...]] = ()
-    # Whether the optimizers of its groups may clip their own gradients.
-    groups_clip: ClassVar[bool] = False
+    # Whether each variable must have one group's optimizer, which may then clip by itself.
+    only_groups: ClassVar[bool] = False
 
     @abc.abstractmethod
     def kernel(self, shape: tuple[int, ...]) -> Kernel: ...

@@ -9,7 +9,7 @@ from tf_optim._base.scalars import Scalar, both, minimum, select
 from tf_optim._spec.options import Options
 
 _Read = Callable[[str], Scalar]
-_REPLACED = ("ema_momentum", "ema_overwrite_frequency", "ema_warmup")
+REPLACED = ("use_ema", "ema_momentum", "ema_overwrite_frequency", "ema_warmup")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Averaged(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.off_default():
-            if name in ("use_ema", *_REPLACED):
+            if name in REPLACED:
                 raise ValueError(
                     f"`{name}` cannot be set here: the wrapper's own arguments pace the average."
                 )

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tf_optim._base import scalars
+from tf_optim._base import scalars, views
 from tf_optim._rules.custom import CustomRule
 from tf_optim._rules.recipe import Recipe
 from tf_optim._spec import grouping, selection
@@ -26,7 +26,7 @@ class Rulebook:
         self.recipes = [own, *dict.fromkeys(lender._recipe for lender in lenders)]
         for lender in lenders:
             _check_lender(lender, own)
-        lent = [r.options_within(own.options, own.rule.groups_clip) for r in self.recipes[1:]]
+        lent = [r.options_within(own.options, own.rule.only_groups) for r in self.recipes[1:]]
         self.options = [own.options, *lent]
         self._own_groups = [options.all_groups for options in self.options]
         self._terms: dict[Memberships, Terms] = {}
@@ -64,6 +64,11 @@ class Rulebook:
         outer = selection.resolve(variables, self.options[0], self.recipes[0].exclusions, warn)
         found: list[Memberships] = [(membership,) for membership in outer]
         numbers = [self._recipe_of(membership) for membership in outer]
+        for variable, membership in zip(variables, outer, strict=True):
+            served = {self._number(self.groups[k]) for k in membership.groups} - {0}
+            if len(served) > 1 and self.recipes[0].rule.only_groups:
+                path = views.path_of(variable)
+                raise ValueError(f"Variable '{path}' belongs to the layers of two optimizers.")
         for number in set(numbers) - {0}:
             own = [k for k, each in enumerate(numbers) if each == number]
             options, exclusions = self.options[number], self.recipes[number].exclusions

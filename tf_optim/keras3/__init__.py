@@ -14,7 +14,7 @@ from tf_optim._rules import rmsprop as _rmsprop
 from tf_optim._rules import schedule_free as _schedule_free
 from tf_optim._rules import sgd as _sgd
 from tf_optim._rules import yellowfin as _yellowfin
-from tf_optim.keras3 import callbacks, constraints, layers, schedules, sparsity
+from tf_optim.keras3 import addons, callbacks, constraints, layers, schedules, sparsity
 from tf_optim.keras3._loss_scale import LossScaleOptimizer
 from tf_optim.keras3._optimizer import Optimizer
 from tf_optim.keras3._optimizer import register as _register
@@ -41,6 +41,7 @@ __all__ = [
     "RMSprop",
     "ScheduleFreeAdamW",
     "YellowFin",
+    "addons",
     "callbacks",
     "constraints",
     "layers",

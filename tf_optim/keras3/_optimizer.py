@@ -85,6 +85,9 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
+    def _own_name(self) -> str:
+        return self.name
+
     def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
         rate = compat.Keras3Fields(inner).rate
         if views.is_keras3_variable(rate):

@@ -17,7 +17,7 @@ from tf_optim._rules import schedule_free as _schedule_free
 from tf_optim._rules import sgd as _sgd
 from tf_optim._rules import yellowfin as _yellowfin
 from tf_optim._spec import arguments as _types
-from tf_optim.legacy import callbacks, constraints, layers, schedules, sparsity
+from tf_optim.legacy import addons, callbacks, constraints, layers, schedules, sparsity
 from tf_optim.legacy._keras import keras as _keras
 from tf_optim.legacy._keras import register as _register
 from tf_optim.legacy._loss_scale import LossScaleOptimizer
@@ -45,6 +45,7 @@ __all__ = [
     "RMSprop",
     "ScheduleFreeAdamW",
     "YellowFin",
+    "addons",
     "callbacks",
     "constraints",
     "layers",

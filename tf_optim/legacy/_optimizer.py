@@ -94,6 +94,9 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if is_counter and "_engine" in vars(self) and self._engine.has_state:
             self._engine.state.share(state.ITERATIONS, value)
 
+    def _own_name(self) -> str:
+        return compat.V2Fields(self).name
+
     def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
         compat.V2Fields(self).hypers = compat.V2Fields(inner).hypers
 

@@ -1,0 +1,1 @@
+"""The classes of `tf_optim.addons`, without a Keras base class."""

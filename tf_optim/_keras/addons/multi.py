@@ -1,0 +1,147 @@
+"""Addons' MultiOptimizer, as groups."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import tensorflow as tf
+
+from tf_optim._base import scalars, views
+from tf_optim._keras import config
+from tf_optim._keras.addons import inner as inners
+from tf_optim._keras.addons.spellings import Addon
+from tf_optim._rules.addons.unassigned import UnassignedRule
+from tf_optim._rules.base import Rule
+from tf_optim._spec import options as shared
+from tf_optim._spec.grouping import Group, Match
+
+_OF_THE_WHOLE = ("seed", "backend", "warmup_steps", "gated", "param_qspec", "lr_map", "groups")
+
+
+class MultiOptimizer(Addon):
+    """Addons' MultiOptimizer: one step, in which each set of layers has its own optimizer."""
+
+    _rule: ClassVar[type[Rule]] = UnassignedRule
+
+    def __init__(
+        self,
+        optimizers_and_layers: Sequence[tuple[Any, Any]] | None = None,
+        optimizer_specs: Sequence[Mapping[str, Any]] | None = None,
+        name: str = "MultiOptimizer",
+        **options: Any,
+    ) -> None:
+        if (optimizers_and_layers is None) == (optimizer_specs is None):
+            raise RuntimeError("Give one of `optimizers_and_layers` and `optimizer_specs`.")
+        pairs = _pairs(optimizers_and_layers, optimizer_specs)
+        if not pairs:
+            raise ValueError("A MultiOptimizer needs at least one optimizer.")
+        for key in options.keys() & {"groups"}:
+            raise ValueError(f"`{key}` belongs to the optimizers inside a MultiOptimizer.")
+        made = _adopted(self, [optimizer for optimizer, _ in pairs], None)
+        groups = [Group(match, optimizer=own) for own, (_, match) in zip(made, pairs, strict=True)]
+        self._construct({"name": name, "options": options | {"groups": groups}})
+        for optimizer in made:
+            optimizer._count_with(self.iterations)
+
+    def _start(self, recipe: Any, rate: Any, *others: Any) -> None:
+        super()._start(recipe, _no_rate, *others)  # type: ignore[misc]
+
+    def _check_options(self, options: shared.Options) -> None:
+        super()._check_options(options)  # type: ignore[misc]
+        for name in options.off_default():
+            if name in shared.PER_VARIABLE and name not in _OF_THE_WHOLE:
+                raise ValueError(f"`{name}` belongs to the optimizers inside a MultiOptimizer.")
+
+    @property
+    def learning_rate(self) -> tf.Tensor:
+        """The first optimizer's, for logs. Each optimizer has its own."""
+        first = self._recipe.options.groups[0].optimizer
+        done = tf.convert_to_tensor(self._update_counter())
+        rate = first._recipe.evaluate(first._rate_source(), done)
+        return tf.cast(scalars.tensor(rate), tf.float32)
+
+    @learning_rate.setter
+    def learning_rate(self, rate: Any) -> None:
+        self._checked_rate(rate)
+
+    lr = learning_rate
+
+    def _checked_rate(self, rate: Any) -> Any:
+        raise ValueError(
+            "A MultiOptimizer has no `learning_rate` of its own. Set that of each optimizer in "
+            "`optimizer_specs`, or scale them with `set_lr_scale`."
+        )
+
+    def _rate_source(self) -> Any:
+        return lambda: self.learning_rate
+
+    @property
+    def optimizer_specs(self) -> list[dict[str, Any]]:
+        """Each optimizer, with the paths of its weights and patterns that match them."""
+        groups = self._recipe.options.groups
+        return [_spec(group.optimizer, group.match) for group in groups]
+
+    def __dir__(self) -> list[str]:
+        # Keras 3 saves each optimizer that it finds here.
+        return [name for name in super().__dir__() if name != "optimizer_specs"]
+
+    @classmethod
+    def create_optimizer_spec(cls, optimizer: Any, layers_or_model: Any) -> dict[str, Any]:
+        """An entry of `optimizer_specs`."""
+        return _spec(optimizer, layers_or_model)
+
+    def get_config(self) -> dict[str, Any]:
+        recipes = self._engine.rulebook.recipes
+        specs = [
+            spec
+            | {"optimizer": inners.serialized(spec["optimizer"])}
+            | {"number": recipes.index(spec["optimizer"]._recipe)}
+            for spec in self.optimizer_specs
+        ]
+        values = config.settings(self, ())
+        del values["groups"]
+        return {"name": self._own_name(), "optimizer_specs": specs, **values}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
+        """Creates an optimizer from the result of `get_config`, its own or Addons'."""
+        specs, first = config["optimizer_specs"], {}
+        for k, spec in enumerate(specs):
+            first.setdefault(spec.get("number", -k - 1), spec["optimizer"])
+        made = dict(zip(first, _adopted(cls, list(first.values()), custom_objects), strict=True))
+        specs = [{**s, "optimizer": made[s.get("number", -k - 1)]} for k, s in enumerate(specs)]
+        return super().from_config({**config, "optimizer_specs": specs}, custom_objects)  # type: ignore[misc]
+
+
+def _no_rate() -> float:
+    return 1.0
+
+
+def _adopted(outer: Any, optimizers: Sequence[Any], custom_objects: Any) -> list[Any]:
+    """One that is listed twice stays one."""
+    distinct = {id(each): each for each in optimizers}
+    made = {key: inners.adopted(outer, each, custom_objects) for key, each in distinct.items()}
+    return [made[id(each)] for each in optimizers]
+
+
+def _spec(optimizer: Any, match: Any) -> dict[str, Any]:
+    paths = [views.path_of(variable) for variable in Match(match).owned()]
+    return {"optimizer": optimizer, "weights": paths, "match": Match(match).as_patterns()}
+
+
+def _pairs(pairs: Any, specs: Any) -> list[tuple[Any, Any]]:
+    try:
+        if specs is None:
+            return [(optimizer, layers) for optimizer, layers in pairs]
+        return [
+            (spec["optimizer"], spec.get("match") or _exactly(spec["weights"])) for spec in specs
+        ]
+    except (TypeError, ValueError, KeyError, AttributeError):
+        raise ValueError(
+            "`optimizers_and_layers` takes (optimizer, layers) pairs, and `optimizer_specs` dicts "
+            f'with an "optimizer" and the names of its "weights". Received: {pairs or specs!r}'
+        ) from None
+
+
+def _exactly(names: Sequence[str]) -> str:
+    return f"^({'|'.join(re.escape(name.removesuffix(':0')) for name in names)})$"

@@ -1,0 +1,75 @@
+"""What Addons' optimizers take beyond the arguments that they list."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import tensorflow as tf
+
+from tf_optim._base import checks, scalars
+from tf_optim._step import decay
+
+NAMESPACE = "addons."
+_Class = TypeVar("_Class", bound=type)
+_OUTPUT_INDEX = re.compile(r"(?<!\(\?):0(?=$|[$|)])")  # which ends a name, and is not in a path
+
+
+def registering(keras: Any) -> Callable[[_Class], _Class]:
+    """A decorator. Two of these classes have the names of others of ours."""
+
+    def register(cls: _Class) -> _Class:
+        keras.utils.register_keras_serializable("tf_optim", NAMESPACE + cls.__name__)(cls)
+        return cls
+
+    return register
+
+
+class Addon:
+    """Comes before a front end's optimizer."""
+
+    _namespace: ClassVar[str] = NAMESPACE
+    _trailing: ClassVar[tuple[str, ...]] = ()
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = given["options"] = dict(given["options"])
+        if "lr" in options:
+            given["learning_rate"] = options.pop("lr")
+        if given.get("epsilon", True) is None or scalars.is_zero(given.get("epsilon")):
+            given["epsilon"] = self._keras.backend.epsilon()
+        for name in ("learning_rate", "weight_decay"):
+            if isinstance(given.get(name), Mapping):
+                given[name] = self._deserialize_rate(given[name], None)
+        for holder in (given, options):
+            for name in ("exclude_from_weight_decay", "exclude_from_layer_adaptation"):
+                if holder.get(name) is not None:
+                    patterns = checks.regexes(name, holder[name])
+                    holder[name] = [_OUTPUT_INDEX.sub("$", pattern) for pattern in patterns]
+        return given
+
+
+class ChosenDecay(Addon):
+    """Lets one call say which variables decay."""
+
+    @tf.autograph.experimental.do_not_convert
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        name: str | None = None,
+        decay_var_list: Iterable[Any] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Takes one step. If `decay_var_list` has variables, they decay and no others."""
+        named = {"name": name} if self._front_end == "legacy" else {}
+        scope = tf.name_scope(name) if name and not named else contextlib.nullcontext()
+        with decaying(decay_var_list), scope:
+            return super().apply_gradients(grads_and_vars, **named, **kwargs)  # type: ignore[misc]
+
+
+def decaying(variables: Iterable[Any] | None) -> contextlib.AbstractContextManager[None]:
+    chosen = list(variables or ())
+    return decay.only(chosen) if chosen else contextlib.nullcontext()

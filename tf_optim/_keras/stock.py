@@ -1,0 +1,194 @@
+"""Takes over the settings and the state of a stock optimizer."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._base import checks, compat, front_ends, replicas, views
+from tf_optim._base.compat import STOCK_ARRAYS, StockState
+from tf_optim._rules import muon, nadam, schedule_free
+from tf_optim._spec.selection import Exclusions
+from tf_optim._state import ledger, snapshot, state
+from tf_optim._state.layout import GRADIENT_SUM, lay_out
+from tf_optim._state.matching import Identity
+from tf_optim._state.snapshot import Record, Snapshot
+
+_SHARED_ARGUMENTS = (
+    *("name", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "decay"),
+    *("use_ema", "ema_momentum", "ema_overwrite_frequency"),
+    *("loss_scale_factor", "gradient_accumulation_steps"),
+    *("gradient_aggregator", "gradient_transformers", "exclude_from_weight_decay"),
+)
+_Arrays = dict[str, dict[str, Any]]
+_Entries = dict[str, dict[str, float]]
+# Off their defaults, these give the stock optimizer's state another meaning.
+_FIXED_BY_STATE = ("rate_in_velocity", "factored", "factored_axes", "min_dim_size_to_factor")
+
+
+def converted(stock: Any, overrides: Mapping[str, Any]) -> Any:
+    """A tf_optim optimizer with the settings and the state of a bare stock one."""
+    front_end, name = front_end_of(stock), _name_of(stock)
+    with replicas.scope_of(stock):
+        cls = operator.attrgetter(name)(front_end)
+        sources = STOCK_ARRAYS[name] | compat.STOCK_SHARED_ARRAYS
+        held = compat.read_stock(stock, _kind(stock), [name for name, _ in sources.values()])
+        ours = cls(**_arguments(stock, held, cls) | dict(overrides))
+        names = checks.regexes("var_names", held.undecayed_names)
+        ours._recipe.replace(
+            "exclusions", Exclusions(names=names, keys=frozenset(held.undecayed_keys))
+        )
+        _copy_state(held, _arrays_by_variable(stock, held, sources), ours)
+        return ours
+
+
+def _name_of(stock: Any) -> str | None:
+    """That of our class, within its front end."""
+    cls = type(stock)
+    if cls.__module__.startswith("tensorflow_addons.optimizers."):
+        return f"addons.{cls.__name__}"
+    in_keras = cls.__module__.startswith(("keras.src.optimizers", "tf_keras.src.optimizers"))
+    return cls.__name__ if in_keras else None
+
+
+def front_end_of(stock: Any) -> Any:
+    cls = type(stock)
+    if cls.__module__.startswith("tf_optim."):
+        raise ValueError(f"This {cls.__name__} is a tf_optim optimizer already.")
+    if _name_of(stock) not in STOCK_ARRAYS:
+        raise ValueError(
+            f"`from_keras` takes an instance of Keras's own {', '.join(STOCK_ARRAYS)}, and no "
+            f"subclass, whose update may differ. Received: {stock!r}"
+        )
+    return front_ends.named("keras3" if _kind(stock) == "keras3" else "legacy")
+
+
+def _kind(stock: Any) -> str:
+    if hasattr(stock, "get_slot"):
+        return "v2"
+    return "keras3" if hasattr(stock, "stateless_apply") else "keras2"
+
+
+def _arguments(stock: Any, held: StockState, cls: Any) -> dict[str, Any]:
+    """Reads attributes, since `get_config` fails on a schedule that cannot be serialized."""
+    arguments, known = {}, inspect.signature(cls).parameters
+    for name in (*inspect.signature(type(stock).__init__).parameters, *_SHARED_ARGUMENTS):
+        value = held.attributes.get(name)
+        is_record = name == "exclude_from_weight_decay" and _kind(stock) != "v2"
+        if value is not None and name in known and not is_record:
+            arguments[name] = float(value.numpy()) if views.is_variable(value) else value
+    aggregator = arguments.get("gradient_aggregator")
+    if getattr(aggregator, "__name__", None) == "all_reduce_sum_gradients":  # the default
+        del arguments["gradient_aggregator"]
+    if "schedule_decay" in known:  # OptimizerV2's Nadam keeps it as `decay`
+        kept = arguments.pop("decay", 1.0)
+        arguments["schedule_decay"] = held.attributes.get("initial_decay", kept)
+    return arguments
+
+
+def _arrays_by_variable(stock: Any, held: StockState, sources: Any) -> _Arrays:
+    """These tensors share the variables' memory until the stock optimizer writes to them."""
+    column = _kind(stock) == "v2"
+    found = {
+        key: {name: own.get(names[column]) for name, names in sources.items()}
+        for key, own in held.arrays.items()
+    }
+    return {
+        key: {name: tf.convert_to_tensor(v) for name, v in arrays.items() if v is not None}
+        for key, arrays in found.items()
+    }
+
+
+def _copy_state(held: StockState, arrays: _Arrays, ours: Any) -> None:
+    steps = held.attributes.get("gradient_accumulation_steps") or 1
+    updates, micro_step = divmod(held.calls, steps)
+    if held.calls:
+        _check_state_fits(held, ours, bool(arrays), steps if micro_step else None)
+        entries = _TRANSLATIONS.get(ours._recipe.rule.family, _as_it_is)(held, arrays, ours)
+        records = [
+            Record(
+                Identity(None, None, key=key),
+                None,
+                own,
+                snapshot.entries_from_the_start(own.get(GRADIENT_SUM)) | entries.get(key, {}),
+            )
+            for key, own in arrays.items()
+        ]
+        shared = {state.ITERATIONS: np.int64(updates), state.MICRO_STEP: np.int64(micro_step)}
+        rules = [{"family": ours._recipe.rule.family, "first_rate": None}]
+        ours._engine.load(Snapshot(rules, shared, records, from_stock=True))
+    ours.build(held.variables)
+
+
+# These rewrite the arrays, and return entries of the ledger by each variable's key.
+
+
+def _as_it_is(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
+    return {}
+
+
+def _from_nadam(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
+    product = held.attributes["m_cache" if "m_cache" in held.attributes else "u_product"]
+    return {key: {nadam.CORRECTION: 1 - float(product.numpy())} for key in arrays}
+
+
+def _from_muon(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
+    """Keras routes by rank, so its state for some variables is of the other algorithm."""
+    entries, paths, rulebook = {}, [], ours._engine.rulebook
+    memberships = rulebook.resolve(held.variables, warn=False)
+    for variable, own in zip(held.variables, memberships, strict=True):
+        key, layout = views.key_of(variable), lay_out(0, variable, rulebook.terms(own))
+        if "m" not in arrays[key]:
+            continue
+        if ("v" in arrays[key]) != ("v" in layout.arrays):
+            arrays[key] = {n: a for n, a in arrays[key].items() if n not in ("m", "v")}
+            entries[key] = {ledger.FIRST_STEPS: ledger.NOT_STARTED}
+            paths.append(layout.path)
+        elif "v" not in layout.arrays:
+            arrays[key][muon.MOMENTUM.name] = arrays[key].pop("m")
+    if paths:
+        warnings.warn(
+            f"tf_optim's Muon routes {paths} otherwise than Keras's, so their moments start afresh. "
+            "`summary()` shows the routing, and `Group(..., orthogonalize=...)` changes it.",
+            stacklevel=5,
+        )
+    return entries
+
+
+def _from_schedule_free(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
+    """Keras's weights are the plain mean of its fast iterates, as at a constant rate."""
+    for variable in held.variables:
+        own = arrays[views.key_of(variable)]
+        if schedule_free.LEAD.name in own:
+            own[schedule_free.LEAD.name] -= tf.convert_to_tensor(views.unwrap(variable))
+    count = held.calls // (held.attributes.get("gradient_accumulation_steps") or 1)
+    rate = float(ours._recipe.evaluate(ours._rate_source(), tf.constant(count, tf.int64)))
+    rate *= min(count / (ours.warmup_steps or 1), 1.0)
+    sums = {schedule_free.PEAK: rate, schedule_free.TOTAL: count * rate**2}
+    return dict.fromkeys(arrays, sums)
+
+
+_TRANSLATIONS = {"nadam": _from_nadam, "muon": _from_muon, "schedule_free": _from_schedule_free}
+
+
+def _check_state_fits(
+    held: StockState, ours: Any, has_arrays: bool, unfinished_steps: int | None
+) -> None:
+    is_plain_sgd = ours._recipe.rule.family == "sgd" and not float(held.attributes["momentum"])
+    if not has_arrays and not is_plain_sgd:
+        raise ValueError(
+            "The stock optimizer was restored but is not built, so its slots are still in the "
+            "checkpoint. Build it, or let it take a step, before `from_keras`."
+        )
+    if unfinished_steps not in (None, ours._recipe.options.micro_steps):
+        raise ValueError(
+            "`gradient_accumulation_steps` cannot change while a gradient is partly accumulated. "
+            "Convert the optimizer right after an update."
+        )
+    for name, parameter in inspect.signature(type(ours)).parameters.items():
+        if name in _FIXED_BY_STATE and getattr(ours, name) != parameter.default:
+            raise ValueError(f"The stock optimizer's state does not fit another `{name}`.")

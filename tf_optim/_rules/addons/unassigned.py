@@ -1,0 +1,41 @@
+"""The place of the rule in Addons' MultiOptimizer, whose groups each bring their own."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tf_optim._rules.base import Kernel, Rule, Tensors, Update
+from tf_optim._rules.sgd import Plain
+
+
+@dataclasses.dataclass(frozen=True)
+class UnassignedRule(Rule):
+    """Each optimizer gives its layers their rule, rate, decay, state format and clipping. A global
+    norm there covers those layers alone. A variable in no set, or in two, is an error.
+
+    Args:
+        optimizers_and_layers: Pairs of an optimizer and a layer, a model or a list of layers. A
+            stock optimizer is converted, as by `from_keras`.
+        optimizer_specs: In place of those, dicts with an "optimizer" and the names of its
+            "weights".
+    """
+
+    family = "multi"
+    only_groups = True
+
+    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
+        raise ValueError(
+            f"Variable '{path}' belongs to none of the MultiOptimizer's layers. Give it an "
+            "optimizer, or set `trainable = False` on its layer."
+        )
+
+    def kernel(self, shape: tuple[int, ...]) -> Kernel:
+        return Kernel("", (), Plain._fields)
+
+    def coefficients(self, now: Update) -> Plain:
+        return Plain(now.rate)
+
+    def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
+        raise NotImplementedError("`serving` gives this rule to no variable.")

@@ -1,0 +1,7 @@
+"""`tf_optim.keras3.addons` or `tf_optim.legacy.addons`, following `tf.keras`."""
+
+import sys
+
+from tf_optim._base import front_ends
+
+sys.modules[__name__] = front_ends.current().addons
