@@ -45,7 +45,16 @@ OPTIMIZERS = {
         "rms_rate": 0.3,
     },
     "ScheduleFreeAdamW": {**_BETAS, "epsilon": 1e-3, "warmup_steps": 2},
+    "addons.AdamW": {**_BETAS, "epsilon": 1e-3, "amsgrad": True, "weight_decay": 0.01},
+    "addons.SGDW": {"momentum": 0.8, "nesterov": True, "weight_decay": 0.01},
+    "addons.LAMB": {**_BETAS, "weight_decay": 0.3, "exclude_from_layer_adaptation": ["bias|w0"]},
+    "addons.RectifiedAdam": {**_BETAS, "total_steps": 4, "warmup_proportion": 0.4, "min_lr": 0.01},
+    "addons.AdaBelief": {**_BETAS, "epsilon": 1e-4, "amsgrad": True, "rectify": False},
+    "addons.LazyAdam": _BETAS,
 }
+
+REQUIRED = {name: {"weight_decay": 1e-4} for name in ("addons.AdamW", "addons.SGDW")}
+WRAPPERS = {f"addons.{name}" for name in ("Lookahead", "SWA", "MovingAverage", "MultiOptimizer")}
 
 # The first two are large enough for low-bit state.
 SHAPES = {"embeddings": (130, 33), "kernel": (3, 40, 35), "bias": (7,)}

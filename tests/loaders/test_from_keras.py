@@ -25,6 +25,11 @@ ARGUMENTS = {
     "Ftrl": {"l1_regularization_strength": 0.01, "l2_shrinkage_regularization_strength": 0.1},
     "Lion": {"beta_1": 0.7},
     "RMSprop": {"rho": 0.8, "momentum": 0.5, "centered": True},
+    "Adamax": {"beta_1": 0.8, "beta_2": 0.9},
+    "Adadelta": {"rho": 0.8, "epsilon": 0.1},
+    "Nadam": {"beta_1": 0.8},
+    "Lamb": {"beta_2": 0.9, "weight_decay": 0.1},
+    "Muon": {"momentum": 0.8, "adam_weight_decay": 0.2, "exclude_layers": ["nothing"]},
 }
 
 
@@ -221,7 +226,7 @@ def test_what_cannot_be_continued_is_refused():
     class Adam(keras.optimizers.Adam):
         pass
 
-    for optimizer in ("adam", None, keras.optimizers.Nadam(), Adam(), keras.optimizers.Adam):
+    for optimizer in ("adam", None, Adam(), keras.optimizers.Adam):
         with pytest.raises(ValueError, match="Keras's own Adam, AdamW"):
             tf_optim.from_keras(optimizer)
     with pytest.raises(ValueError, match="already"):

@@ -12,7 +12,8 @@ from tests.harness import Run, assert_close, draw, needs_keras3
 SHAPES = [(9, 31), (2, 5, 6), (7,)]
 BATCHES = [draw(k, SHAPES) for k in range(1, 7)]
 KERAS3 = ["Adam", "AdamW", "SGD", "Adafactor", "Adagrad", "RMSprop", "Ftrl", "Lion"]
-LEGACY = ["Adam", "SGD", "Adagrad", "RMSprop", "Ftrl"]
+KERAS3 += ["Adamax", "Adadelta", "Nadam", "Lamb"]
+LEGACY = ["Adam", "SGD", "Adagrad", "RMSprop", "Ftrl", "Adamax", "Adadelta"]
 
 
 def stock_class(front, name):
@@ -73,10 +74,45 @@ def test_equals_optimizer_v2(name):
     assert_equals_stock("legacy", name, **options, decay=0.3, clipvalue=1.0, clipnorm=3.0)
 
 
+def test_legacy_nadam_equals_optimizer_v2_on_sparse_gradients_too():
+    batches = table.batches(5)
+    batches[2][0].values[3, :5] = 0  # as after dropout: the row is listed, so all of it moves
+    ours, stock = (Run("Nadam", table.weights(), "legacy", learning_rate=0.1) for _ in range(2))
+    stock.optimizer = stock_class("legacy", "Nadam")(0.1, 0.8, schedule_decay=0.3)
+    ours.optimizer = tf_optim.legacy.Nadam.from_config(stock.optimizer.get_config())
+    runs = (run.train(batches).variables for run in (ours, stock))
+    for variables in zip(*runs, table.weights().values(), strict=True):
+        harness.assert_same_update(*variables)
+
+
+@needs_keras3
+@pytest.mark.parametrize(
+    "options", [{}, table.OPTIMIZERS["Muon"], {"nesterov": False, "rms_rate": None}]
+)
+def test_muon_equals_keras3_on_dense_layers(options):
+    shapes = {
+        "a": (9, 31),
+        "b": (31, 9),
+        "c": (6, 6),
+        "embedding": (8, 5),
+        "head": (6, 2),
+        "d": (7,),
+    }
+    options = options | {"learning_rate": 0.05, "weight_decay": 0.2, "exclude_layers": ["head"]}
+    ours, stock = (Run("Muon", draw(0, shapes), "keras3", **options) for _ in range(2))
+    stock.optimizer = stock_class("keras3", "Muon")(**options)
+    runs = (run.train(draw(k, shapes.values()) for k in (1, 2, 3)) for run in (ours, stock))
+    for variables in zip(*(run.variables for run in runs), draw(0, shapes).values(), strict=True):
+        harness.assert_same_update(*variables)
+
+
 @pytest.mark.parametrize(
     ("front", "name"),
     [("legacy", name) for name in LEGACY]
-    + [pytest.param("keras3", name, marks=needs_keras3) for name in KERAS3],
+    + [
+        pytest.param("keras3", name, marks=needs_keras3)
+        for name in [*KERAS3, "Muon", "ScheduleFreeAdamW"]
+    ],
 )
 def test_takes_the_stock_arguments_positions_defaults_and_config(front, name):
     stock, ours = stock_class(front, name), getattr(getattr(tf_optim, front), name)

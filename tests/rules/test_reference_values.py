@@ -104,6 +104,39 @@ def test_adam_sums_repeated_indices_before_squaring(train):
     np.testing.assert_allclose(weights, [0.8082239, 0.8329961, 0.8329961], 3e-6)
 
 
+MATRIX = [[1, -2, 3], [0.5, 0.25, -1]]
+THREE = np.float32(
+    [
+        [[0.1, 0.2, -0.3], [0.4, -0.5, 0.6]],
+        [[-0.2, 0.1, 0.4], [0.3, 0.3, -0.1]],
+        [[0.3, -0.1, 0.2], [-0.6, 0.2, 0.5]],
+    ]
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "expected"),
+    [
+        ("Adamax", {}, [0.904224, -2.201858, 3.053622]),
+        ("Adadelta", {"learning_rate": 1.0}, [0.998220, -2.001404, 2.998824]),
+        ("Nadam", {"schedule_decay": 1.0}, [0.898715, -2.124588, 2.987076]),
+        ("Nadam", {"schedule_decay": 0.004}, [0.896653, -2.120297, 2.982108]),
+        ("Lamb", {"weight_decay": 0.1}, [0.765099, -2.508458, 2.855147]),
+        ("Muon", {}, [0.959189, -2.019534, 2.978674]),
+        ("ScheduleFreeAdamW", {}, [0.932997, -2.115987, 2.995076]),
+        ("addons.AdamW", {"weight_decay": 0.01}, [0.874212, -2.170561, 2.952123]),
+        ("addons.SGDW", {"weight_decay": 0.01, "momentum": 0.9}, [0.951288, -2.003120, 2.895730]),
+        ("addons.RectifiedAdam", {"weight_decay": 0.1}, [0.889508, -1.890070, 2.737992]),
+        ("addons.AdaBelief", {"rectify": False}, [0.891251, -2.261720, 3.050163]),
+        ("addons.LAMB", {"weight_decay": 0.1}, [0.717035, -2.405552, 2.705338]),
+    ],
+)
+def test_the_first_row_of_a_matrix(train, name, options, expected):
+    gradients = list(THREE) * (3 if name == "addons.RectifiedAdam" else 1)
+    weights, _ = train(name, MATRIX, gradients, **{"learning_rate": 0.1} | options)
+    np.testing.assert_allclose(weights[0], expected, rtol=0, atol=3e-6)
+
+
 # Update -> h_min, h_max, variance, distance, rate, momentum, first weight.
 YELLOWFIN = {
     "constant": {

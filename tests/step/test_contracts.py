@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-import tf_optim
 from tests import table
 from tests.harness import (
     BACKENDS,
@@ -18,6 +17,7 @@ from tests.harness import (
     assert_same_update,
     bits,
     changed,
+    class_of,
     state_of,
     to_tensor,
 )
@@ -31,7 +31,8 @@ def start(kind, name, front, backend, state_dtype, mode="eager", **others):
 
 def test_the_table_has_every_optimizer(front_end):
     classes = {name for name in front_end.__all__ if isinstance(getattr(front_end, name), type)}
-    assert classes - {"LossScaleOptimizer", "Optimizer"} == set(table.OPTIMIZERS)
+    classes |= {f"addons.{name}" for name in front_end.addons.__all__ if "Cyclical" not in name}
+    assert classes - {"LossScaleOptimizer", "Optimizer", *table.WRAPPERS} == set(table.OPTIMIZERS)
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)
@@ -49,8 +50,8 @@ def test_follows_the_oracle(name, backend, state_dtype):
 
 @pytest.mark.parametrize("name", table.OPTIMIZERS)
 def test_follows_the_oracle_with_the_default_options(name, front_end):
-    run = CheckedRun(name, table.weights(), front_end.__name__.split(".")[-1])
-    run.train(table.batches(3))
+    front = front_end.__name__.split(".")[-1]
+    CheckedRun(name, table.weights(), front, **table.REQUIRED.get(name, {})).train(table.batches(3))
 
 
 @table.covering(0, ["native"])
@@ -196,8 +197,12 @@ def test_minimizes_a_quadratic(name):
     target = np.linspace(0.5, 1.5, 4096, dtype=np.float32).reshape(64, 64)
     variable = tf.Variable(-target[::-1])
     scale = 1 / target.size if name == "YellowFin" else 1.0  # which is made for a mean loss
-    optimizer = getattr(tf_optim, name)(
-        rate, grad_scale=scale, state_dtype="int8", backend="native"
+    optimizer = class_of(FRONT_ENDS[0], name)(
+        learning_rate=rate,
+        grad_scale=scale,
+        state_dtype="int8",
+        backend="native",
+        **table.REQUIRED.get(name, {}),
     )
     optimizer.build([variable])
 

@@ -132,10 +132,6 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         """For a wrapper: both optimizers read and set one rate."""
         raise NotImplementedError
 
-    def _count_with(self, counter: Any) -> None:
-        """For an optimizer inside another: takes that one's `iterations`."""
-        raise NotImplementedError
-
     def _collect_state(self) -> None:
         """Takes in the variables that a subclass has added."""
         raise NotImplementedError
@@ -172,6 +168,10 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     @classmethod
     def _registered_object(cls, name: str, custom_objects: Any) -> Any:
         return cls._keras.utils.get_registered_object(name, custom_objects)
+
+    def _counting_along(self) -> list[Any]:
+        """The optimizers inside this one that show its `iterations`."""
+        return []
 
     # Settings
 

@@ -152,8 +152,8 @@ def _from_muon(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
             arrays[key][muon.MOMENTUM.name] = arrays[key].pop("m")
     if paths:
         warnings.warn(
-            f"tf_optim's Muon routes {paths} otherwise than Keras's, so their moments start afresh. "
-            "`summary()` shows the routing, and `Group(..., orthogonalize=...)` changes it.",
+            f"tf_optim's Muon routes {paths} otherwise than Keras's, so their moments start "
+            "afresh. `summary()` shows the routing, and a `Group` can set `orthogonalize`.",
             stacklevel=5,
         )
     return entries

@@ -63,6 +63,8 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         if "_use_weight_decay" in self._overrides:
             engine.recipe.replace("exclusions", Exclusions(decays=self._use_weight_decay))
         engine.state  # noqa: B018 (creates what is shared, as Keras does)
+        for inner in self._counting_along():
+            inner._count_with(self.iterations)
 
     def _check_options(self, options: Options) -> None:
         super()._check_options(options)

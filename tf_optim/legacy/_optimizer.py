@@ -100,9 +100,6 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
         compat.V2Fields(self).hypers = compat.V2Fields(inner).hypers
 
-    def _count_with(self, counter: tf.Variable) -> None:
-        setattr(self, compat.V2Fields.COUNTER, counter)
-
     # engine.Host
 
     def _plain_variable(self, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
@@ -131,6 +128,8 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if fields.counter is None:
             with compat.outside_traces(), self._variable_scope():
                 fields.counter = self._plain_variable("iter", 0, tf.int64)
+            for inner in self._counting_along():
+                setattr(inner, fields.COUNTER, fields.counter)
         return fields.counter
 
     def _rate_source(self) -> Any:

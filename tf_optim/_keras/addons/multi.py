@@ -1,6 +1,7 @@
 """Addons' MultiOptimizer, as groups."""
 
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -40,8 +41,16 @@ class MultiOptimizer(Addon):
         made = _adopted(self, [optimizer for optimizer, _ in pairs], None)
         groups = [Group(match, optimizer=own) for own, (_, match) in zip(made, pairs, strict=True)]
         self._construct({"name": name, "options": options | {"groups": groups}})
-        for optimizer in made:
-            optimizer._count_with(self.iterations)
+        if len(self._counting_along()) < len(made):
+            warnings.warn(
+                "A MultiOptimizer takes the settings of its optimizers, but not the state that "
+                "they have from earlier steps. Their moments start afresh.",
+                stacklevel=3,
+            )
+
+    def _counting_along(self) -> list[Any]:
+        optimizers = [group.optimizer for group in self._recipe.options.groups]
+        return [o for o in optimizers if not o._engine.built and not o._engine.archive.held]
 
     def _start(self, recipe: Any, rate: Any, *others: Any) -> None:
         super()._start(recipe, _no_rate, *others)  # type: ignore[misc]

@@ -20,7 +20,7 @@ from tf_optim._step import averaging, lag
 
 
 class Wrapper(Addon):
-    """It has the state and takes the steps. The optimizer inside keeps the settings and the rate."""
+    """It has the state and takes the steps. The optimizer inside keeps the settings."""
 
     _options: ClassVar[type[Options]]
 
@@ -62,13 +62,15 @@ class Wrapper(Addon):
                 record.entries[ledger.FIRST_STEPS] = 0.0
             self._engine.load(taken)
             self.build([member.source for member in engine.state.members])
-        inner._count_with(self.iterations)
 
     # What belongs to the optimizer inside
 
     @property
     def _optimizer(self) -> Any:
         return self._recipe.inner
+
+    def _counting_along(self) -> list[Any]:
+        return [self._optimizer]
 
     def __dir__(self) -> list[str]:
         # Keras 3 saves each optimizer that it finds here.

@@ -1,5 +1,6 @@
 """Optimizers from YAML or JSON."""
 
+import inspect
 import os
 import types
 from collections.abc import Mapping
@@ -7,13 +8,14 @@ from typing import Any
 
 from tf_optim._base import checks, front_ends
 from tf_optim._keras import config
-from tf_optim._keras.optimizer import Optimizer
+from tf_optim._keras.addons import inner
 from tf_optim._loaders.config import files, limits, scalars, schedules, sections
 from tf_optim._spec.grouping import Group, layerwise_decay
 from tf_optim._step.loss_scale import Policy
 
 _VERSION = 1
 _OWN_KEYS = ("optimizer", "version", "layerwise_decay", "loss_scale")
+_INNER = "inner_optimizer"  # for a wrapper's argument `optimizer`, since that key names the class
 _RATE_KEYS = ("learning_rate", "lr_factor")
 
 
@@ -79,42 +81,76 @@ def _optimizer(
     package: types.ModuleType, section: dict[str, Any], resolved: Any, own_keys: Any
 ) -> Any:
     if resolved is not None and "class" in sections.mapping(resolved):
+        if isinstance(section.get("optimizer"), Mapping):  # a wrapper's `get_config`
+            section[_INNER] = section.pop("optimizer")
         section.setdefault("optimizer", resolved["class"])
     cls: Any = sections.pop_class(section, "optimizer", _optimizers(package))
-    # A file cannot hold functions.
-    known = [name for name in sections.parameters(cls) if name not in config.FUNCTIONS]
-    sections.check_keys(section, [*known, *own_keys])
+    parameters = sections.parameters(cls)
+    wraps = "optimizer" in parameters
+    # A file cannot hold functions, or layers.
+    known = [n for n in parameters if n not in (*config.FUNCTIONS, "optimizers_and_layers")]
+    sections.check_keys(section, [*known, *own_keys, *[_INNER] * wraps])
     if not isinstance(section.get("name"), str | None):
         raise ValueError(f"`name` must be text. Received: {section['name']!r}")
-    section["groups"] = _groups(package, section.get("groups")) + _layers(section)
+    required = [
+        n for n in known if n != "self" and parameters[n].default is inspect.Parameter.empty
+    ]
+    required += ["optimizer_specs"] * ("optimizer_specs" in known)
+    sections.require(section, [_INNER if name == "optimizer" else name for name in required])
+    if groups := _groups(package, section.pop("groups", None)) + _layers(section):
+        section["groups"] = groups
+    if wraps:
+        with sections.located(_INNER):
+            section["optimizer"] = _inner(package, section.pop(_INNER), {})
+    if "optimizer_specs" in section:
+        section["optimizer_specs"] = _specs(package, section["optimizer_specs"])
     return cls(**_with_schedules(package, section), resolved=resolved)
 
 
-def _lender(package: types.ModuleType, value: Any, made: dict[Any, Any]) -> Any:
-    """A group's optimizer: a name, or a config of its own."""
+def _inner(package: types.ModuleType, value: Any, made: dict[Any, Any], number: Any = None) -> Any:
+    """The optimizer of a group or a wrapper: a name, or a config of its own."""
+    if isinstance(value, str):
+        value = {"optimizer": value}
     if not isinstance(value, Mapping):
-        return (
-            _optimizer(package, {"optimizer": value}, None, ()) if isinstance(value, str) else value
-        )
-    if "number" not in value:
+        return value
+    if "config" not in value:
         return _optimizer(package, dict(value), None, ("optimizer", "layerwise_decay"))
-    if value["number"] not in made:  # from `get_config`
-        section = dict(value["config"])
-        made[value["number"]] = _optimizer(package, section, section.pop("resolved", None), ())
-    return made[value["number"]]
+    number = value.get("number", number)  # from `get_config`
+    if number is None or number not in made:
+        section = sections.mapping(value["config"])
+        made[number] = _optimizer(package, section, section.pop("resolved", None), ())
+    return made[number]
+
+
+def _specs(package: types.ModuleType, entries: Any) -> list[dict[str, Any]]:
+    if not isinstance(entries, list):
+        raise ValueError(f"`optimizer_specs` must be a list. Received: {entries!r:.200}")
+    specs, made = [], dict[Any, Any]()
+    for index, entry in enumerate(entries):
+        with sections.located(f"optimizer_specs[{index}]"):
+            spec = sections.mapping(entry)
+            sections.check_keys(spec, ("optimizer", "match", "weights", "number"))
+            sections.require(spec, ["optimizer"])
+            spec["optimizer"] = _inner(package, spec["optimizer"], made, spec.get("number"))
+            specs.append(spec)
+    return specs
 
 
 def _optimizers(package: types.ModuleType) -> dict[str, type]:
-    public = {name: getattr(package, name) for name in package.__all__}
-    del public["Optimizer"]  # which has no rule
-    return {n: c for n, c in public.items() if isinstance(c, type) and issubclass(c, Optimizer)}
+    """Addons' classes need their prefix only where another has the same name."""
+    classes = inner.classes(package)
+    taken = set(map(str.lower, classes))
+    short = {name.removeprefix("addons."): cls for name, cls in classes.items()}
+    return classes | {name: cls for name, cls in short.items() if name.lower() not in taken}
 
 
 def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[str, Any]:
-    for key in _RATE_KEYS:
-        if isinstance(section.get(key), Mapping):
+    for key, value in section.items():
+        if not isinstance(value, Mapping) or key in ("optimizer", "lr_map"):
+            continue
+        if key in _RATE_KEYS or value.keys() & {"schedule", "class_name"}:
             with sections.located(key):
-                section[key] = schedules.build(package, section[key])
+                section[key] = schedules.build(package, value)
     return section
 
 
@@ -127,7 +163,7 @@ def _groups(package: types.ModuleType, entries: Any) -> list[Group]:
             if not isinstance(entry, Group):
                 arguments = _with_schedules(package, sections.arguments_for(Group, entry))
                 with sections.located("optimizer"):
-                    arguments["optimizer"] = _lender(package, arguments.get("optimizer"), lenders)
+                    arguments["optimizer"] = _inner(package, arguments.get("optimizer"), lenders)
                 entry = Group(**arguments)
             groups.append(entry)
     return groups

@@ -6,7 +6,10 @@ from typing import Any
 
 # Under these keys `10`, `no` and `1e3` are text.
 _TEXT_KEYS = frozenset(
-    ("exclude_from_weight_decay", "include_in_weight_decay", "logfile", "match", "matches", "name")
+    (
+        *("exclude_from_weight_decay", "include_in_weight_decay", "logfile", "match", "matches"),
+        *("name", "exclude_layers", "exclude_from_layer_adaptation", "weights"),
+    )
 )
 _WORDS = (
     dict.fromkeys(("true", "yes", "on"), True)

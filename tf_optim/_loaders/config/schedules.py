@@ -16,6 +16,7 @@ _STOCK = (
     "PiecewiseConstantDecay",
     "PolynomialDecay",
 )
+_CYCLICAL = [f"{kind}CyclicalLearningRate" for kind in ("Triangular", "Triangular2", "Exponential")]
 # Keras checks few arguments, and computes in the type of the first rate, even if that is `int`.
 # An argument that is not listed is a float of at least 0.
 _STOCK_CHECKS: dict[str, Any] = {
@@ -36,9 +37,10 @@ def build(package: types.ModuleType, value: Any) -> Any:
     keras = importlib.import_module(front_ends.legacy_package() if is_legacy else "keras")
     classes = {name: getattr(keras.optimizers.schedules, name) for name in _STOCK}
     classes["FactorSchedule"] = package.schedules.FactorSchedule
+    classes |= {name: getattr(package.addons, name) for name in _CYCLICAL}
     section = sections.mapping(value)
     if "class_name" in section and "config" in section:  # as Keras serializes one
-        name = str(section["class_name"]).removeprefix("tf_optim>")
+        name = str(section["class_name"]).removeprefix("tf_optim>").removeprefix("addons.")
         section = {"schedule": name, **sections.mapping(section.get("config"))}
     cls = sections.pop_class(section, "schedule", classes)
     arguments = sections.arguments_for(cls, section)

@@ -52,10 +52,14 @@ def arguments_for(function: Any, value: Any) -> dict[str, Any]:
     """`value`, if it is a mapping that `function` can be called with."""
     section, known = mapping(value), parameters(function)
     check_keys(section, known)
-    for name, parameter in known.items():
-        if parameter.default is parameter.empty and section.get(name) is None:
-            raise ValueError(f"The key `{name}` is missing or empty.")
+    require(section, [name for name, p in known.items() if p.default is p.empty])
     return section
+
+
+def require(section: Mapping[str, Any], names: Collection[str]) -> None:
+    for name in names:
+        if section.get(name) is None:
+            raise ValueError(f"The key `{name}` is missing or empty.")
 
 
 def pop_class(section: dict[str, Any], key: str, classes: Mapping[str, type]) -> type:
