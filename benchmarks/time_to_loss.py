@@ -24,8 +24,8 @@ from tf_optim import keras3
 from tf_optim._tools.demo import data, output, plots
 from tf_optim._tools.demo.model import build_model
 
-FIRST_RATE, MAX_DOUBLINGS = 8e-3, 4  # where the search for a rate starts, and how far it goes
-RUNG, MAX_RUNGS = 2**0.5, 4  # between the lengths of runs, and how many there are either way
+FIRST_RATE, MAX_DOUBLINGS = 4e-3, 4  # where the search for a rate starts, and how far it goes
+LENGTHS = [2 ** (k / 2) for k in range(-4, 3)]  # of runs, as shares of stock AdamW's
 FINAL_SHARE = 0.05  # of the peak, at the end of the cosine
 _ADAMW = {"weight_decay": 0.1, "global_clipnorm": 1.0, "beta_2": 0.99}
 _MUON = {
@@ -136,16 +136,14 @@ def steps_to_reach(
 
 
 def measure(runs: Runs, steps: int, seeds: int) -> dict[str, Result]:
-    """The rate is tuned on the first seed, in runs of half the length."""
-    rungs = range(-MAX_RUNGS, MAX_RUNGS + 1)
-    lengths = sorted({max(round(steps * RUNG**k), 1) for k in rungs})
-    half, results = max(round(steps * RUNG**-2), 1), {}
+    """Each rate is tuned on the first seed, in runs as long as stock AdamW's."""
+    lengths, results = sorted({max(round(steps * share), 1) for share in LENGTHS}), {}
     targets: list[float] = []
     for name in CONTENDERS:
-        rate = tuned_rate(lambda rate, name=name: runs.loss(name, rate, half, 0))
+        rate = tuned_rate(lambda rate, name=name: runs.loss(name, rate, steps, 0))
         targets = targets or [runs.loss(name, rate, steps, seed) for seed in range(seeds)]
         results[name] = result = Result(rate, [], [])
-        first = lengths.index(steps if name == REFERENCE else half)
+        first = lengths.index(steps)
         for seed, target in enumerate(targets):
 
             def loss(length: int, name: str = name, rate: float = rate, seed: int = seed) -> float:

@@ -23,7 +23,8 @@ from tf_optim import Group
 def updates_in(optimizer):
     """The summary's column, by the last two parts of each path."""
     header, *rows, _ = (re.split("  +", line) for line in optimizer.summary(len).splitlines())
-    return {"/".join(row[0].split("/")[-2:]): row[header.index("Update")] for row in rows}
+    column = header.index("Update")
+    return {"/".join(row[0].split("/")[-2:]): row[column] for row in rows if len(row) > 1}
 
 
 def mixed_model(keras):

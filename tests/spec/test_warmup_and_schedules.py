@@ -52,12 +52,13 @@ def test_the_warm_up_works_with_reduce_lr_on_plateau(front_end, keras):
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_a_setting_may_be_a_schedule(name, front, keras):
     options = {"learning_rate": 0.1} | dict.fromkeys(SCHEDULED[name], falling(keras))
-    run = CheckedRun(name, table.weights(), front, "graph", **options).train(table.batches(3))
+    mode = "graph" if name in ("AdamW", "Muon") else "eager"
+    run = CheckedRun(name, table.weights(), front, mode, **options).train(table.batches(3))
     config = json.loads(json.dumps(run.optimizer.get_config()))
     for revived in (
         type(run.optimizer).from_config(config),
         tf_optim.load_config(config, front_end=front),
     ):
-        again = Run(name, table.weights(), front, **options)
+        again = Run(name, table.weights(), front, mode, **options)
         again.optimizer = revived
         assert bits(again.train(table.batches(3)).variables) == bits(run.variables)

@@ -98,8 +98,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     def _count_with(self, counter: keras.Variable) -> None:
         fields = compat.Keras3Fields(self)
         place = next(k for k, own in enumerate(fields.own_variables) if own is fields.counter)
-        list.__setitem__(fields.own_variables, place, counter)
-        fields.counter = counter
+        fields.own_variables[place] = fields.counter = counter
         self._engine.share_counter()
 
     # engine.Host

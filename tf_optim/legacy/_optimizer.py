@@ -349,6 +349,9 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     @classmethod
     def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
+        # Within the load of an .h5 file, tf_keras looks for a class by `class_name` alone.
+        if cls._registered_object(config.get("registered_name"), custom_objects):
+            config = {**config, "class_name": config["registered_name"]}
         return keras.optimizers.schedules.deserialize(config, custom_objects=custom_objects)
 
     def get_config(self) -> dict[str, Any]:

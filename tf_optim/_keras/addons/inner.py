@@ -1,6 +1,5 @@
 """The optimizers inside Addons' wrappers and its MultiOptimizer."""
 
-import importlib
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -37,11 +36,12 @@ def serialized(optimizer: Any) -> dict[str, Any]:
 
 
 def classes(package: Any) -> dict[str, Any]:
-    """A front end's optimizers that have a rule or an inner optimizer, by name."""
-    addons = importlib.import_module(f"{package.__name__}.addons")
-    names = [*package.__all__, *(f"addons.{name}" for name in addons.__all__)]
+    """A front end's optimizers. Addons' need their prefix only where another has the same name."""
+    names = [*package.__all__, *(f"addons.{name}" for name in package.addons.__all__)]
     public = {name: operator.attrgetter(name)(package) for name in names if name != "Optimizer"}
-    return {n: c for n, c in public.items() if isinstance(c, type) and issubclass(c, Optimizer)}
+    found = {n: c for n, c in public.items() if isinstance(c, type) and issubclass(c, Optimizer)}
+    taken = set(map(str.lower, found))
+    return found | {c.__name__: c for c in found.values() if c.__name__.lower() not in taken}
 
 
 def _class_named(front_end: str, name: str) -> Any:

@@ -102,9 +102,11 @@ class MultiOptimizer(Addon):
     def get_config(self) -> dict[str, Any]:
         recipes = self._engine.rulebook.recipes
         specs = [
-            spec
-            | {"optimizer": inners.serialized(spec["optimizer"])}
-            | {"number": recipes.index(spec["optimizer"]._recipe)}
+            {
+                "optimizer": inners.serialized(spec["optimizer"]),
+                "match": spec["match"],
+                "number": recipes.index(spec["optimizer"]._recipe),
+            }
             for spec in self.optimizer_specs
         ]
         values = config.settings(self, ())

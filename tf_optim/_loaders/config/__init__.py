@@ -84,7 +84,7 @@ def _optimizer(
         if isinstance(section.get("optimizer"), Mapping):  # a wrapper's `get_config`
             section[_INNER] = section.pop("optimizer")
         section.setdefault("optimizer", resolved["class"])
-    cls: Any = sections.pop_class(section, "optimizer", _optimizers(package))
+    cls: Any = sections.pop_class(section, "optimizer", inner.classes(package))
     parameters = sections.parameters(cls)
     wraps = "optimizer" in parameters
     # A file cannot hold functions, or layers.
@@ -134,14 +134,6 @@ def _specs(package: types.ModuleType, entries: Any) -> list[dict[str, Any]]:
             spec["optimizer"] = _inner(package, spec["optimizer"], made, spec.get("number"))
             specs.append(spec)
     return specs
-
-
-def _optimizers(package: types.ModuleType) -> dict[str, type]:
-    """Addons' classes need their prefix only where another has the same name."""
-    classes = inner.classes(package)
-    taken = set(map(str.lower, classes))
-    short = {name.removeprefix("addons."): cls for name, cls in classes.items()}
-    return classes | {name: cls for name, cls in short.items() if name.lower() not in taken}
 
 
 def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[str, Any]:
