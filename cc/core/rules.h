@@ -14,6 +14,7 @@
 #include "cc/core/rules/lion.h"
 #include "cc/core/rules/nadam.h"
 #include "cc/core/rules/rmsprop.h"
+#include "cc/core/rules/rowwise.h"
 #include "cc/core/rules/schedule_free.h"
 #include "cc/core/rules/sgd.h"
 #include "cc/core/rules/yellowfin.h"
@@ -46,12 +47,13 @@ struct RuleList {
   }
 };
 
-using Rules =
-    RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
-             Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>, RmsProp<true, false>,
-             RmsProp<true, true>, Adafactor<true, false>, Adafactor<true, true>,
-             Adafactor<false, false>, Adafactor<false, true>, Adamax, Adadelta, Nadam, Lamb,
-             ScheduleFree, AddonsAdam<false>, AddonsAdam<true>>;
+using Rules = RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagrad, Lion, Ftrl<true>,
+                       Ftrl<false>, RmsProp<false, false>, RmsProp<false, true>,
+                       RmsProp<true, false>, RmsProp<true, true>, Adafactor<true, false>,
+                       Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>,
+                       Rowwise<Adam<false>>, Rowwise<Adam<true>>, Rowwise<Adagrad>,
+                       Rowwise<RmsProp<false, false>>, Rowwise<RmsProp<false, true>>, Adamax,
+                       Adadelta, Nadam, Lamb, ScheduleFree, AddonsAdam<false>, AddonsAdam<true>>;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

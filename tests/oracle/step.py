@@ -64,9 +64,11 @@ SHARED_OPTIONS = {
     "skip_nonfinite": "auto",
     "zero_grads": False,
     "lazy": False,
+    "rowwise": False,
 }
 OF_RULES = ("beta_1", "beta_2", "orthogonalize", "fan_in_axes")  # among a group's settings
 UNPACED_DECAY = (rules.addons_adamw, rules.addons_sgdw)
+SECOND_MOMENTS = ("v", "vhat", "accumulator")
 STORAGE_OPTIONS = ("state_dtype", "ema_dtype", "fp16", "seed", "backend")
 
 
@@ -228,6 +230,7 @@ class Oracle:
             rate = self._value(parameter.settings.get("learning_rate", self.options.learning_rate))
             rate *= rate_factor / (1 + self._value(self.options.decay) * self.iterations)
             scale = parameter.settings.get("lr_scale", 1.0)
+            rowwise = mask.ndim > 1 and parameter.settings.get("rowwise", self.options.rowwise)
             t, group_decay = self.iterations + 1, self._group_decay(parameter)
             own_decay = self._value(self.options.weight_decay or 0.0)
             step = rules.Step(
@@ -241,6 +244,7 @@ class Oracle:
                 group_decay,
                 parameter.path,
                 parameter.memory,
+                rowwise,
             )
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
@@ -277,7 +281,10 @@ class Oracle:
         for name, value in slots.items():
             if name not in ("row_moment", "column_moment"):
                 kept = rules.slot(parameter.slots, name, old, initial.get(name, 0.0))
-                value = np.where(step.live, value, kept)
+                live = step.live
+                if step.rowwise and name in SECOND_MOMENTS:
+                    live = live.any(tuple(range(1, live.ndim)), keepdims=True)
+                value = np.where(live, value, kept)
             parameter.slots[name] = value
         if parameter.constraint:
             constrained = parameter.constraint(parameter.weights)

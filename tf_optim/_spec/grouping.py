@@ -112,6 +112,7 @@ class Group(checks.Record):
         state_dtype: "float32", "bfloat16" or "int8".
         lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
             dense one.
+        rowwise: Keep one second moment for each row, under Adagrad, RMSprop and Adam.
         gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
         orthogonalize: For Muon. True gives each variable of rank 2 or more Muon's own update, and
             False gives it AdamW's, whatever its role.
@@ -132,6 +133,7 @@ class Group(checks.Record):
     beta_2: float | None = None
     state_dtype: str | None = None
     lazy: bool | None = None
+    rowwise: bool | None = None
     gate_block: tuple[int, int] | None = None
     orthogonalize: bool | None = None
     fan_in_axes: int | tuple[int, ...] | None = None
@@ -185,6 +187,7 @@ _CHECKS: dict[str, Any] = {
     "beta_2": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
     "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
     "lazy": checks.flag,
+    "rowwise": checks.flag,
     "gate_block": check_block,
     "orthogonalize": checks.flag,
     "fan_in_axes": _check_axes,
