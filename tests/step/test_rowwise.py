@@ -19,10 +19,11 @@ from tests.harness import (
     run_python,
     warnings_of,
 )
-from tests.oracle import Rows
+from tests.oracle import Rows, rules
+from tests.oracle.step import PRESETS
 from tests.step.test_random_steps import Draw, redraw_gates
 
-NAMES = ["Adagrad", "RMSprop", *(name for name in table.OPTIMIZERS if "Adam" in name)]
+NAMES = ["Adagrad", "RMSprop", *(name for name in PRESETS if PRESETS[name][0] is rules.adam)]
 NAMES = [name for name in NAMES if name != "Adamax"]
 
 

@@ -162,6 +162,12 @@ SUITES = {
         workloads.minilm,
         [_ours("tf_optim", "Adafactor"), _keras3("Adafactor")],
     ),
+    **{
+        name.lower(): Suite(
+            f"MiniLM, {name}", workloads.minilm, [_ours("tf_optim", name), _keras3(name)]
+        )
+        for name in ("Adamax", "Adadelta", "Nadam", "Lamb")
+    },
     "yellowfin": Suite(
         "MiniLM, YellowFin",
         workloads.minilm,
@@ -179,6 +185,11 @@ SUITES = {
             _kernel("lion", 1, 1e-3, 0.1, 0.01),
             _kernel("ftrl", 2, 1e3, 0.5, 0, 0, 0),
             _ADAM_KERNEL,
+            _kernel("adamax", 2, 1e-3, 0.1, 0.999, 1e-7),
+            _kernel("adadelta", 2, 1e-3, 0.05, 1e-7),
+            _kernel("nadam", 2, 1e-3, 1e-3, 0.1, 1e-3, 1e-7, 0),
+            _kernel("schedule_free", 2, 1e-3, 1e-3, 1e-8, 0, 0.01, 0.1, 0.1),
+            _kernel("addons_adam", 2, 1e-3, 0.1, 1e-3, 1, 1e-7, 1e-14, 0, 2),
             _kernel("amsgrad", 3, 1e-3, 0.1, 1e-3, 1e-7, 0),
         ],
     ),
