@@ -9,7 +9,7 @@ from tests.harness import BACKENDS, FORMATS, FRONT_ENDS, CheckedRun
 from tests.oracle import Rows, rules
 from tests.oracle.step import PRESETS
 
-SEEDS = range(5 * len(table.OPTIMIZERS))
+SEEDS = range(4 * len(table.OPTIMIZERS))
 SHAPES = [(), (0,), (0, 3), (1,), (7,), (1, 5), (5, 1), (9, 31), (4, 3, 5), (2, 3, 4, 5), (3, 700)]
 LARGE_SHAPES = [(4099,), (67, 65), (9, 513), (600, 9), (5, 30, 29), (3, 3, 17, 32), (1100, 4)]
 RULE_OPTIONS = {

@@ -1,5 +1,7 @@
 """`rowwise=True`: one second moment for each row."""
 
+import functools
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,6 +17,7 @@ from tests.harness import (
     assert_close,
     assert_same_update,
     changed,
+    class_of,
     draw,
     run_python,
     warnings_of,
@@ -67,8 +70,8 @@ def test_each_optimizer_in_a_traced_step(name, mode, state_dtype):
 
 
 @pytest.mark.parametrize("name", sorted(table.OPTIMIZERS.keys() - NAMES))
-def test_other_rules_refuse_it_by_name(front_end, name):
-    make = getattr(front_end, name)
+def test_other_rules_refuse_it_by_name(front, name):
+    make = functools.partial(class_of(front, name), **table.REQUIRED.get(name, {}))
     for options in ({"rowwise": True}, {"groups": [tf_optim.Group("w", rowwise=True)]}):
         with pytest.raises(ValueError, match=r"`rowwise=True` is for .* not for"):
             make(**options)

@@ -14,8 +14,8 @@ def adopted(outer: Any, value: Any, custom_objects: Any = None) -> Any:
     if isinstance(value, str):
         value = _class_named(outer._front_end, value)()
     elif isinstance(value, Mapping) and {"class_name", "config"} <= value.keys():
-        cls = outer._registered_object(value["class_name"], custom_objects)
-        cls = cls or _class_named(outer._front_end, value["class_name"])
+        name = value.get("registered_name") or value["class_name"]
+        cls = outer._registered_object(name, custom_objects) or _class_named(outer._front_end, name)
         value = cls.from_config(value["config"], custom_objects)
     elif not hasattr(value, "apply_gradients") or isinstance(value, type):
         raise TypeError(f"`optimizer` must be an optimizer, or the name of one. Got: {value!r}")
