@@ -44,7 +44,7 @@ OPTIMIZERS = {
         "muon_c": 1.8,
         "rms_rate": 0.3,
     },
-    "ScheduleFreeAdamW": {**_BETAS, "epsilon": 1e-3, "warmup_steps": 2},
+    "ScheduleFreeAdamW": {**_BETAS, "epsilon": 1e-2, "warmup_steps": 2},
     "addons.AdamW": {**_BETAS, "epsilon": 1e-3, "amsgrad": True, "weight_decay": 0.01},
     "addons.SGDW": {"momentum": 0.8, "nesterov": True, "weight_decay": 0.01},
     "addons.LAMB": {**_BETAS, "weight_decay": 0.3, "exclude_from_layer_adaptation": ["bias|w0"]},

@@ -99,7 +99,8 @@ class Parameter:
     constraint: object = None
     total: object = 0.0  # of the gradients since the last update
     listed: object = False  # the elements that those gradients reach
-    given: object = False  # the same, whether or not it is lazy
+    given: object = False  # whether the latest of them stands for all the rows that it reaches
+    zeros: object = False  # the elements that a sparse one has listed as 0
     memory: dict = dataclasses.field(default_factory=dict)
     waits: bool = False  # whether there has been any
 
@@ -156,8 +157,8 @@ class Oracle:
             if self._skips([g for _, g, *_ in taken]):
                 self.skipped_steps += 1
                 return
-            for parameter, g, listed, given in taken:
-                parameter.given = parameter.given | given
+            for parameter, g, listed, given, zeros in taken:
+                parameter.given, parameter.zeros = given, parameter.zeros | zeros
                 parameter.total = parameter.total + g
                 parameter.listed = parameter.listed | listed
                 parameter.waits = True
@@ -179,12 +180,12 @@ class Oracle:
     def _condition(self, parameter, gradient):
         """Returns the dense gradient, zero in closed blocks, and the elements that it reaches."""
         o, shape = self.options, parameter.weights.shape
-        g, listed, given = np.zeros(shape), np.ones(shape, bool), np.ones(shape, bool)
+        g, listed, zeros = np.zeros(shape), np.ones(shape, bool), np.zeros(shape, bool)
         if isinstance(gradient, Rows):
             np.add.at(g, gradient.indices, np.asarray(gradient.values, np.float64))
-            given[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
+            np.logical_or.at(zeros, gradient.indices, np.asarray(gradient.values) == 0)
             if parameter.settings.get("lazy", o.lazy):
-                listed = given.copy()
+                listed[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
         elif gradient is not None:
             g = np.array(gradient, np.float64)
         g = np.where((o.zero_infs & np.isinf(g)) | (o.zero_nans & np.isnan(g)), 0.0, g)
@@ -195,7 +196,8 @@ class Oracle:
         g = np.where(parameter.open, g, 0.0)
         scale = self._value(o.grad_scale) / (o.loss_scale_factor or 1.0)
         scale *= 1.0 if o.norm_scale is None else self._value(o.norm_scale)
-        return g * scale, listed, given
+        given = not isinstance(gradient, Rows) or parameter.settings.get("lazy", o.lazy)
+        return g * scale, listed, given, zeros
 
     def _skips(self, gradients):
         o = self.options
@@ -238,7 +240,7 @@ class Oracle:
                 rate,
                 scale,
                 mask,
-                np.asarray(parameter.given),
+                np.asarray(parameter.given | parameter.zeros | (g != 0)),
                 min(t / (self.options.warmup_steps or 1), 1.0),
                 own_decay if group_decay is None else group_decay,
                 group_decay,
@@ -249,7 +251,7 @@ class Oracle:
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
             parameter.total, parameter.listed, parameter.waits = 0.0, False, False
-            parameter.given = False
+            parameter.zeros = False
         self.iterations += 1
         self._micro_steps = 0
         if self.options.use_ema or self._pace:

@@ -129,7 +129,8 @@ def test_takes_the_stock_arguments_positions_defaults_and_config(front, name):
     assert isinstance(ours(), stock_class(front, "Optimizer"))
     config = stock(**moved_options(front, name)).get_config()
     revived = ours.from_config(config).get_config()
-    assert {key: revived[key] for key in config} == pytest.approx(config)
+    for key, value in config.items():
+        assert revived[key] == pytest.approx(value), key
 
 
 @pytest.mark.parametrize(

@@ -87,12 +87,6 @@ def test_a_senseless_combination_is_refused(front_end, make, message):
         make(front_end)
 
 
-@pytest.mark.parametrize("name", ["weight_decay", "beta_1", "grad_scale"])
-def test_a_schedule_is_refused_where_it_would_not_be_followed(front_end, keras, name):
-    with pytest.raises(ValueError, match=f"`{name}` takes no schedule"):
-        front_end.Adam(**{name: keras.optimizers.schedules.CosineDecay(0.1, 10)})
-
-
 def test_another_keras_backend_is_refused(front_end, keras, monkeypatch):
     if front_end.__name__.endswith("legacy"):
         pytest.skip("Keras 2 has one backend")

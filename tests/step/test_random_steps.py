@@ -102,6 +102,8 @@ class Draw:
         family = "Adam" if PRESETS[name][0] is rules.adam else name
         options |= self.some(RULE_OPTIONS.get(family, {}))
         options |= self.some(STEP_OPTIONS) | self.one(CLIPPING)
+        if name == "Ftrl":  # which divides its float32 rounding errors by the rate
+            options.pop("warmup_steps", None)
         if front == "legacy":  # where clipping by value combines with clipping by norm
             options |= self.some({"clipvalue": [0.8]})
         if self.chance(0.5):

@@ -46,13 +46,13 @@ def converted(stock: Any, overrides: Mapping[str, Any]) -> Any:
         return ours
 
 
-def _name_of(stock: Any) -> str | None:
-    """That of our class, within its front end."""
+def _name_of(stock: Any) -> str:
+    """That of our class, within its front end. It is empty for a class from elsewhere."""
     cls = type(stock)
     if cls.__module__.startswith("tensorflow_addons.optimizers."):
         return f"addons.{cls.__name__}"
     in_keras = cls.__module__.startswith(("keras.src.optimizers", "tf_keras.src.optimizers"))
-    return cls.__name__ if in_keras else None
+    return cls.__name__ if in_keras else ""
 
 
 def front_end_of(stock: Any) -> Any:

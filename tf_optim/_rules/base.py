@@ -47,7 +47,7 @@ class Update:
     weight_decay: Scalar  # per unit of the rate
     carried: Mapping[str, Scalar]  # as the latest update left them
     live: Any  # whether each variable has a gradient
-    sparse: Scalar  # 1 where that is a list of rows
+    sparse: Scalar  # 1 where `step` meets rows that it does not list, if the rule `spares_idle`
 
 
 class Observation(NamedTuple):

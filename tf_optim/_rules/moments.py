@@ -1,7 +1,7 @@
 """What the rules that keep Adam's two moments have in common."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -13,7 +13,7 @@ SLOTS = Slot("m", signed=True), Slot("v", signed=False)
 
 @dataclasses.dataclass(frozen=True)
 class MomentRule(Rule):
-    adjustable = ("beta_1", "beta_2")
+    adjustable: ClassVar[tuple[str, ...]] = ("beta_1", "beta_2")
 
     beta_1: Any
     beta_2: Any

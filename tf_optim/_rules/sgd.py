@@ -50,7 +50,7 @@ class SGDRule(Rule):
     """
 
     family = "sgd"
-    adjustable = ("momentum",)
+    adjustable: ClassVar[tuple[str, ...]] = ("momentum",)
     fixed = ("rate_in_velocity",)
 
     momentum: Any

@@ -47,7 +47,7 @@ class WrappedRecipe(Recipe):
         own = own_names(type(self._combined))
         return {n: getattr(options, n) for n in checks.field_names(Options) if n not in own}
 
-    @property  # type: ignore[override]
+    @property
     def options(self) -> Options:
         source = self.inner._recipe.options
         if source is not self._source:

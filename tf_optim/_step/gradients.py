@@ -85,8 +85,6 @@ def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRo
 
 def without_zeros(gradient: Any) -> Any:
     """Puts a trace in place of each 0 in listed rows, so that a rule can tell which they are."""
-    if not isinstance(gradient, SparseRows):
-        return gradient
     values = gradient.values
     values = tf.cast(values, tf.float32) if values.dtype in _NARROW_FLOATS else values
     return gradient._replace(values=tf.where(values == 0, tf.cast(_TRACE, values.dtype), values))

@@ -16,7 +16,7 @@ from tf_optim._step.turn import Turn
 
 
 def _by_position(engine: Engine, read: Callable[[Turn], Any]) -> dict[int, float]:
-    found = {}
+    found: dict[int, float] = {}
     for number, bucket in enumerate(engine.buckets):
         values = np.broadcast_to(read(engine.next_turn(number)), len(bucket.members))
         found |= {member.layout.index: float(values[member.row]) for member in bucket.members}

@@ -31,10 +31,18 @@ class Clock(NamedTuple):
         return cls(iterations, scalars.read(iterations))
 
 
+def _meets_idle_rows(member: Member, gradient: Gradient) -> bool:
+    """Whether the rule runs on rows that the gradient does not list."""
+    return isinstance(gradient, SparseRows) and not member.layout.lazy
+
+
 class Turn:
     def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
-        if bucket.terms.rule.spares_idle and not isinstance(given, Plain):
-            given = list(map(gradients.without_zeros, given))
+        self._with_idle: list[bool] = []
+        if bucket.terms.rule.spares_idle and given and not isinstance(given, Plain):
+            self._with_idle = list(map(_meets_idle_rows, bucket.members, given))
+            pairs = zip(given, self._with_idle, strict=True)
+            given = [gradients.without_zeros(g) if idle else g for g, idle in pairs]
         self.bucket, self.clock, self.gradients = bucket, clock, given
         self.recipe, self.rule, self.options = (
             bucket.recipe,
@@ -113,7 +121,7 @@ class Turn:
         """Adds to the step's own settings all that an update of this bucket needs."""
         bucket, options = self.bucket, self.options
         self.used_rates = rates = self.rates()
-        self._now = now = self._update(rates, self.gradients)
+        self._now = now = self._update(rates, self._with_idle)
         settings = settings._replace(
             # It keys the random bits, and tells a backend when the average starts.
             step=self.t[ledger.AVERAGE_STARTS if options.use_ema else ledger.FIRST_STEPS],
@@ -125,13 +133,12 @@ class Turn:
             settings = settings._replace(streams=self._entries(ledger.STREAMS) + bucket.positions)
         return Call(settings, self.rule.coefficients(now), self.live, self.staged)
 
-    def _update(self, rates: Rates, given: Sequence[Gradient]) -> Update:
+    def _update(self, rates: Rates, with_idle: Sequence[bool]) -> Update:
         weight_decay = self.rule.decay_per_rate(self.weight_decay, rates.base, self._warmth)
         carried = {name: self._entries(name) for name in self.rule.carried}
-        sparse: Scalar = 0.0
-        if self.rule.spares_idle and not isinstance(given, Plain):
-            listed = [isinstance(gradient, SparseRows) for gradient in given]
-            sparse = np.array(listed, np.float64) if len(set(listed)) > 1 else float(any(listed))
+        sparse = (
+            np.array(with_idle, np.float64) if len(set(with_idle)) > 1 else float(any(with_idle))
+        )
         t, live = self.t[ledger.FIRST_STEPS], self.live
         return Update(t, *rates, self.setting, self.tuned, weight_decay, carried, live, sparse)
 
@@ -178,9 +185,10 @@ class Turn:
             rate = scalars.read(rate)
             base = tf.math.divide_no_nan(scalars.tensor(rate), scalars.tensor(rates.scale))
             settings, rates = settings._replace(rate=rate), Rates(base, rates.scale, rate)
-        if self.rule.spares_idle:
+        with_idle = self.rule.spares_idle and _meets_idle_rows(member, checked)
+        if with_idle:
             checked = gradients.without_zeros(checked)
         if rate is not None or self.rule.spares_idle:
-            coefficients = self.rule.coefficients(self._update(rates, [checked]))
+            coefficients = self.rule.coefficients(self._update(rates, [with_idle]))
         with tf.device(self.bucket.batch.device):
             return self.bucket.runner_of_rule(member).apply([checked], Call(settings, coefficients))

@@ -23,7 +23,7 @@ class CyclicalLearningRate:
         name: Of its ops.
     """
 
-    _revive: ClassVar[Callable[[Any], Any]]  # a function, from what Keras saved of it
+    _revive: ClassVar[Any]  # returns a function, from what Keras saved of it
 
     def __init__(
         self,

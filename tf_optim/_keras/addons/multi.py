@@ -116,7 +116,7 @@ class MultiOptimizer(Addon):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """Creates an optimizer from the result of `get_config`, its own or Addons'."""
-        specs, first = config["optimizer_specs"], {}
+        specs, first = config["optimizer_specs"], dict[int, Any]()
         for k, spec in enumerate(specs):
             first.setdefault(spec.get("number", -k - 1), spec["optimizer"])
         made = dict(zip(first, _adopted(cls, list(first.values()), custom_objects), strict=True))

@@ -29,7 +29,7 @@ class Addon:
     """Comes before a front end's optimizer."""
 
     _namespace: ClassVar[str] = NAMESPACE
-    _trailing: ClassVar[tuple[str, ...]] = ()
+    _trailing: ClassVar[Any] = ()
 
     if TYPE_CHECKING:
 
