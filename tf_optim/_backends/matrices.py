@@ -88,7 +88,7 @@ class MatrixRunner:
         given = call.settings
         rate = scalars.select(call.live, given.rate, 0.0)
         settings = Settings(
-            action=scalars.select(given.action == UPDATE, UPDATE, SKIP),
+            action=scalars.select(scalars.equal(given.action, UPDATE), UPDATE, SKIP),
             step=given.step,
             rate=rate,
             weight_decay=given.weight_decay,
@@ -112,7 +112,7 @@ class MatrixRunner:
             return {m.row: tf.zeros(m.layout.shape, m.layout.compute_dtype) for m, _ in entries}
 
         if isinstance(action, tf.Tensor) and batch.options.micro_steps > 1:
-            return tf.cond(action == UPDATE, computed, unused)
+            return tf.cond(tf.equal(action, UPDATE), computed, unused)
         return computed()
 
 

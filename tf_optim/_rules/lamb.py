@@ -63,7 +63,7 @@ class LambRule(moments.MomentRule):
 
     def prepare(self, c: Coefficients, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Coefficients:
         direction, weights = tf.sqrt(sums[0]), tf.sqrt(sums[1]) * tf.abs(1 - decay)
-        adapts = (c.adapts != 0) & (direction > 0) & (weights > 0)
+        adapts = tf.not_equal(c.adapts, 0) & (direction > 0) & (weights > 0)
         return c._replace(rate=tf.where(adapts, c.rate * (weights / direction), c.rate))
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:

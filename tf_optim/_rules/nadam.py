@@ -56,7 +56,7 @@ class NadamRule(moments.MomentRule):
         return now.setting("beta_1") * (1 - 0.5 * (0.96**self.schedule_decay) ** t)
 
     def carry(self, now: Update) -> dict[str, Scalar]:
-        product = scalars.select(now.t == 1, 1.0, 1 - now.carried[CORRECTION])
+        product = scalars.select(scalars.equal(now.t, 1), 1.0, 1 - now.carried[CORRECTION])
         return {CORRECTION: 1 - product * self._mu(now, now.t)}
 
     def coefficients(self, now: Update) -> Coefficients:
@@ -74,7 +74,7 @@ class NadamRule(moments.MomentRule):
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         m, v = moments.advance(c, g, slots)
         moved = p - (c.mean_gain * m + c.gradient_gain * g) / (tf.sqrt(v) + c.epsilon)
-        return tf.where((c.spares_idle != 0) & (g == 0), p, moved)
+        return tf.where(tf.not_equal(c.spares_idle, 0) & tf.equal(g, 0), p, moved)
 
 
 @dataclasses.dataclass(frozen=True)

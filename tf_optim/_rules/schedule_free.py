@@ -80,7 +80,7 @@ class ScheduleFreeRule(Rule):
 
     def carry(self, now: Update) -> dict[str, Scalar]:
         """A variable that does not move keeps its x, y and z."""
-        old, moves = now.carried, scalars.both(now.live, now.rate != 0)
+        old, moves = now.carried, scalars.both(now.live, scalars.unequal(now.rate, 0))
         peak = scalars.maximum(old[PEAK], now.rate)
         new = {PEAK: peak, TOTAL: old[TOTAL] + peak * peak, LAG: 1 - now.setting("beta_1")}
         return {name: scalars.select(moves, new.get(name, 0.0), old[name]) for name in old}
@@ -94,7 +94,7 @@ class ScheduleFreeRule(Rule):
             one_minus_beta_2=1 - beta_2,
             epsilon=now.setting("epsilon") * root,
             decay=now.rate * now.weight_decay,
-            share=scalars.select(now.rate != 0, share, 0.0),
+            share=scalars.select(scalars.unequal(now.rate, 0), share, 0.0),
             old_lag=old[LAG] * (1 - old[PARKED]),
             lag=new[LAG],
         )

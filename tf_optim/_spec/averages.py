@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tf_optim._base import checks
-from tf_optim._base.scalars import Scalar, both, minimum, select
+from tf_optim._base.scalars import Scalar, both, equal, minimum, select
 from tf_optim._spec.options import Options
 
 _Read = Callable[[str], Scalar]
@@ -44,7 +44,7 @@ class Slow(Averaged):
         self._check("slow_step_size", checks.hyperparameter, at_least=0)
 
     def pace(self, done: Scalar, read: _Read) -> dict[str, Scalar]:
-        due = select((done + 1) % self.sync_period == 0, 1.0, 0.0)
+        due = select(equal((done + 1) % self.sync_period, 0), 1.0, 0.0)
         return {"average_rate": due * read("slow_step_size"), "overwrite": due}
 
 
@@ -62,7 +62,7 @@ class Snapshots(Averaged):
 
     def pace(self, done: Scalar, read: _Read) -> dict[str, Scalar]:
         since, period = done - self.start_averaging, self.average_period
-        due = both(since >= 0, since % period == 0)
+        due = both(since >= 0, equal(since % period, 0))
         return {"average_rate": select(due, period / (since + period), 0.0)}
 
 

@@ -50,7 +50,8 @@ def _moves(bucket: Bucket) -> Any:
     """Whether each member is not frozen."""
     stored = scalars.read(bucket.ledger.variables[ledger.LR_SCALES])
     scale = ledger.decode_scales(stored, bucket.overrides.apply("lr_scale", 1.0))
-    return bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size)) * scale != 0
+    rate = bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size))
+    return scalars.unequal(rate * scale, 0)
 
 
 def _lagging_and_moving(engine: Engine, members: Iterable[Member]) -> list[Member]:
@@ -101,7 +102,7 @@ def resume(engine: Engine, members: Sequence[Member]) -> None:
     lag.mark(engine.state, leaving, False)
     overwrite(engine, leaving)
     for member in leaving:
-        untouched = tf.convert_to_tensor(member.weight) == present[member]
+        untouched = tf.equal(member.weight, present[member])
         member.weight.assign(present[member])
         lag.to_training_point(member)
         storage.write(member.weight, kept[member], untouched)

@@ -74,7 +74,7 @@ def park_within_graph(member: Member, moves: Any) -> None:
         to_average(member)
         member.ledger.write(PARKED, {member.row: 1.0})
 
-    scalars.when(scalars.both(moves, _entry(member, PARKED) == 0), park)
+    scalars.when(scalars.both(moves, scalars.equal(_entry(member, PARKED), 0)), park)
 
 
 def leave_within_step(member: Member) -> None:
@@ -84,4 +84,4 @@ def leave_within_step(member: Member) -> None:
         to_training_point(member)
         member.ledger.write(PARKED, {member.row: 0.0})
 
-    scalars.when(_entry(member, PARKED) != 0, leave)
+    scalars.when(scalars.unequal(_entry(member, PARKED), 0), leave)

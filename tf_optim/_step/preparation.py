@@ -25,11 +25,11 @@ def _seed_averages(turn: Turn) -> None:
     t = turn.t[ledger.AVERAGE_STARTS]
 
     def seed() -> None:
-        starting = scalars.tensor(t) == 1
+        starting = tf.equal(scalars.tensor(t), 1)
         for member in turn.bucket.members:
             average = member.arrays[AVERAGE]
             weights = tf.cast(tf.convert_to_tensor(member.weight), average.dtype)
             storage.write(average, weights, starting[member.row])
 
     with tf.device(turn.bucket.batch.device):
-        scalars.when(scalars.total(scalars.select(t == 1, 1.0, 0.0)) > 0, seed)
+        scalars.when(scalars.total(scalars.select(scalars.equal(t, 1), 1.0, 0.0)) > 0, seed)

@@ -47,16 +47,16 @@ class AddonsAdamRule(moments.MomentRule):
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         zero = tf.zeros_like(c.least)
-        spared = tf.where(g == 0, c.spares_idle, zero)
-        added = tf.where(spared == 0, c.least, zero)
+        spared = tf.where(tf.equal(g, 0), c.spares_idle, zero)
+        added = tf.where(tf.equal(spared, 0), c.least, zero)
         m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
-        deviation = g - tf.where(added != 0, m, zero)
+        deviation = g - tf.where(tf.not_equal(added, 0), m, zero)
         v = slots["v"] = approach(slots["v"], deviation * deviation, c.one_minus_beta_2) + added
         if self.amsgrad:
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
         step = c.alpha * m / (c.root_gain * tf.sqrt(v) + c.epsilon)
         return p - (
-            tf.where(spared == NO_STEP, zero, step) + tf.where(spared == 0, c.decay * p, zero)
+            tf.where(tf.equal(spared, NO_STEP), zero, step) + tf.where(tf.equal(spared, 0), c.decay * p, zero)
         )
 
 

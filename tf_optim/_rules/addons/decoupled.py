@@ -17,7 +17,7 @@ _LEAST_RATE = 1e-30
 
 class _Decoupled:
     def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
-        decays = setting("weight_decay") != 0
+        decays = scalars.unequal(setting("weight_decay"), 0)
         return scalars.select(decays, scalars.maximum(rate, _LEAST_RATE), rate)
 
     def decay_per_rate(self, weight_decay: Scalar, base_rate: Scalar, warmth: Scalar) -> Scalar:
