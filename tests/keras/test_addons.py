@@ -23,6 +23,7 @@ from tests.harness import (
 )
 from tests.oracle import Oracle, Rows
 from tests.rules.test_reference_values import MATRIX, THREE
+from tests.step.scenarios import packages
 
 
 def swa(done):
@@ -91,6 +92,34 @@ def test_addons_own_results_around_a_stock_optimizer(front, keras, name, options
     if name != "Lookahead":
         run.optimizer.assign_average_vars(run.variables)
     np.testing.assert_allclose(run.variables[0].numpy()[0], expected, rtol=0, atol=3e-6)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_leaves_a_frozen_variable_alone(name, backend):
+    run = wrapped(name, "legacy", backend=backend).train(table.batches(6))
+
+    def state():
+        return bits([*run.variables, run.optimizer.read_state(run.variables[2])["average"]])
+
+    before = state()
+    for gradients in table.batches(8, seed=2):
+        run.optimizer.apply_gradients(
+            zip(map(to_tensor, gradients), run.variables[:2], strict=False)
+        )
+    assert changed(before, state()) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adamax", "Adam"])
+def test_a_stock_optimizer_v2_inside_keeps_its_way_with_sparse_rows(name):
+    keras = packages("legacy")[1]
+    options = {"momentum": 0.5} if name in ("SGD", "RMSprop") else {}
+    ours, stock = (Run("SGD", table.weights(), "legacy") for _ in range(2))
+    stock.optimizer, inner = (getattr(keras.optimizers.legacy, name)(0.1, **options) for _ in "ab")
+    ours.optimizer = tf_optim.legacy.addons.SWA(inner)
+    runs = (run.train(table.batches(3)).variables for run in (ours, stock))
+    for variables in zip(*runs, table.weights().values(), strict=True):
+        assert_same_update(*variables)
 
 
 def test_a_wrapper_adds_no_pass():
@@ -199,8 +228,8 @@ def compiled(front_end, keras, name):
     rate = addons.Triangular2CyclicalLearningRate(0.01, 0.05, 3)
     optimizer = addons.AdamW(0.01, rate, exclude_from_weight_decay=["bias:0"], clipnorm=1.0)
     if name == "MultiOptimizer":
-        table_, body, head = map(model.get_layer, ("table", "body", "head"))
-        pairs = [(optimizer, table_), (addons.LAMB(0.02), [body]), (optimizer, head)]
+        _, table_, *middle, head = model.layers  # one has no weights, and that does not warn
+        pairs = [(optimizer, table_), (addons.LAMB(0.02), middle), (optimizer, head)]
         optimizer = addons.MultiOptimizer(pairs)
     elif name != "AdamW":
         optimizer = getattr(addons, name)(optimizer, **WRAPPERS[name][0])

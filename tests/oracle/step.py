@@ -255,7 +255,7 @@ class Oracle:
         self.iterations += 1
         self._micro_steps = 0
         if self.options.use_ema or self._pace:
-            for parameter in self.parameters:
+            for parameter in parameters if self._pace else self.parameters:
                 self._average(parameter)
 
     def _group_decay(self, parameter):

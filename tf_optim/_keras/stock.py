@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, front_ends, replicas, views
+from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
 from tf_optim._base.compat import STOCK_ARRAYS, StockState
 from tf_optim._rules import muon, nadam, schedule_free
 from tf_optim._spec.selection import Exclusions
@@ -65,6 +65,14 @@ def front_end_of(stock: Any) -> Any:
             f"subclass, whose update may differ. Received: {stock!r}"
         )
     return front_ends.named("keras3" if _kind(stock) == "keras3" else "legacy")
+
+
+def is_lazy(stock: Any) -> bool:
+    """Whether it updates only the rows that a sparse gradient lists, where our class does not."""
+    name = _name_of(stock) if _kind(stock) == "v2" else ""
+    if name in ("SGD", "RMSprop"):
+        return bool(scalars.read(stock.momentum))
+    return name in ("Ftrl", "Adamax", "Adadelta")
 
 
 def _kind(stock: Any) -> str:

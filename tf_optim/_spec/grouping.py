@@ -62,7 +62,8 @@ class Match:
                 )
             chosen |= found
         positions = {views.key_of(v): k for k, v in enumerate(variables)} if self.owners else {}
-        for owner in self.owners:
+        # A slice of `model.layers` has layers without weights, which is no mistake.
+        for owner in [owner for owner in self.owners if _variables_of(owner)] or self.owners:
             keys = map(views.key_of, _variables_of(owner))
             found = {positions[key] for key in keys if key in positions}
             if warn and not found:

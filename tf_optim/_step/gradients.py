@@ -87,7 +87,9 @@ def without_zeros(gradient: Any) -> Any:
     """Puts a trace in place of each 0 in listed rows, so that a rule can tell which they are."""
     values = gradient.values
     values = tf.cast(values, tf.float32) if values.dtype in _NARROW_FLOATS else values
-    return gradient._replace(values=tf.where(tf.equal(values, 0), tf.cast(_TRACE, values.dtype), values))
+    return gradient._replace(
+        values=tf.where(tf.equal(values, 0), tf.cast(_TRACE, values.dtype), values)
+    )
 
 
 def unscaled(gradients: Sequence[Any], variables: Sequence[Any], divisor: Scalar) -> list[Any]:

@@ -153,7 +153,9 @@ class Turn:
             return {}
         momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
         if isinstance(options, Averaged):
-            return options.pace(self.clock.count, self.setting)
+            # A wrapper leaves alone what has no gradient, or Lookahead would move frozen layers.
+            paced = options.pace(self.clock.count, self.setting)
+            return {name: select(self.live, value, 0.0) for name, value in paced.items()}
         if options.ema_warmup:
             momentum = scalars.minimum((1 + t) / (10 + t), momentum)
         settings = {"average_rate": select(scalars.equal(t, 1), 1.0, 1 - momentum)}

@@ -22,7 +22,7 @@ def adopted(outer: Any, value: Any, custom_objects: Any = None) -> Any:
     if hasattr(value, "inner_optimizer"):
         raise ValueError("A `LossScaleOptimizer` goes around an optimizer of `addons`, not inside.")
     if not isinstance(value, Optimizer):
-        value = stock.converted(value, {})
+        value = stock.converted(value, {"lazy": True} if stock.is_lazy(value) else {})
     if value._front_end != outer._front_end:
         raise ValueError(
             f"The optimizer inside goes with `tf_optim.{value._front_end}`, and so must the one "

@@ -56,7 +56,8 @@ class AddonsAdamRule(moments.MomentRule):
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
         step = c.alpha * m / (c.root_gain * tf.sqrt(v) + c.epsilon)
         return p - (
-            tf.where(tf.equal(spared, NO_STEP), zero, step) + tf.where(tf.equal(spared, 0), c.decay * p, zero)
+            tf.where(tf.equal(spared, NO_STEP), zero, step)
+            + tf.where(tf.equal(spared, 0), c.decay * p, zero)
         )
 
 
