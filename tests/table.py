@@ -28,7 +28,33 @@ OPTIMIZERS = {
     },
     "Lion": _BETAS,
     "YellowFin": {"momentum": 0.5, "beta": 0.8, "curv_win_width": 2, "delta_mu": 0.1},
+    "Adamax": {**_BETAS, "epsilon": 1e-3},
+    "Adadelta": {"rho": 0.8, "epsilon": 1e-2},
+    "Nadam": {**_BETAS, "epsilon": 1e-3, "schedule_decay": 0.5},
+    "Lamb": {**_BETAS, "epsilon": 1e-3},
+    "Muon": {
+        **{f"adam_{name}": value for name, value in _BETAS.items()},
+        "adam_weight_decay": 0.3,
+        "adam_lr_ratio": 0.5,
+        "epsilon": 1e-3,
+        "momentum": 0.7,
+        "ns_steps": 3,
+        "muon_a": 3.0,
+        "muon_b": -4.0,
+        "muon_c": 1.8,
+        "rms_rate": 0.3,
+    },
+    "ScheduleFreeAdamW": {**_BETAS, "epsilon": 1e-2, "warmup_steps": 2},
+    "addons.AdamW": {**_BETAS, "epsilon": 1e-3, "amsgrad": True, "weight_decay": 0.01},
+    "addons.SGDW": {"momentum": 0.8, "nesterov": True, "weight_decay": 0.01},
+    "addons.LAMB": {**_BETAS, "weight_decay": 0.3, "exclude_from_layer_adaptation": ["bias|w0"]},
+    "addons.RectifiedAdam": {**_BETAS, "total_steps": 4, "warmup_proportion": 0.4, "min_lr": 0.01},
+    "addons.AdaBelief": {**_BETAS, "epsilon": 1e-4, "amsgrad": True, "rectify": False},
+    "addons.LazyAdam": _BETAS,
 }
+
+REQUIRED = {name: {"weight_decay": 1e-4} for name in ("addons.AdamW", "addons.SGDW")}
+WRAPPERS = {f"addons.{name}" for name in ("Lookahead", "SWA", "MovingAverage", "MultiOptimizer")}
 
 # The first two are large enough for low-bit state.
 SHAPES = {"embeddings": (130, 33), "kernel": (3, 40, 35), "bias": (7,)}

@@ -3,13 +3,19 @@
 #define TF_OPTIM_CORE_RULES_H_
 
 #include "cc/core/compiled.h"
+#include "cc/core/rules/adadelta.h"
 #include "cc/core/rules/adafactor.h"
 #include "cc/core/rules/adagrad.h"
 #include "cc/core/rules/adam.h"
+#include "cc/core/rules/adamax.h"
+#include "cc/core/rules/addons_adam.h"
 #include "cc/core/rules/ftrl.h"
+#include "cc/core/rules/lamb.h"
 #include "cc/core/rules/lion.h"
+#include "cc/core/rules/nadam.h"
 #include "cc/core/rules/rmsprop.h"
 #include "cc/core/rules/rowwise.h"
+#include "cc/core/rules/schedule_free.h"
 #include "cc/core/rules/sgd.h"
 #include "cc/core/rules/yellowfin.h"
 
@@ -46,7 +52,8 @@ using Rules = RuleList<Adam<false>, Adam<true>, Sgd, Momentum, YellowFin, Adagra
                        RmsProp<true, false>, RmsProp<true, true>, Adafactor<true, false>,
                        Adafactor<true, true>, Adafactor<false, false>, Adafactor<false, true>,
                        Rowwise<Adam<false>>, Rowwise<Adam<true>>, Rowwise<Adagrad>,
-                       Rowwise<RmsProp<false, false>>, Rowwise<RmsProp<false, true>>>;
+                       Rowwise<RmsProp<false, false>>, Rowwise<RmsProp<false, true>>, Adamax,
+                       Adadelta, Nadam, Lamb, ScheduleFree, AddonsAdam<false>, AddonsAdam<true>>;
 
 }  // namespace TF_OPTIM_TARGET
 }  // namespace tf_optim

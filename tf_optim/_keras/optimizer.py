@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_optim._backends import choice, hooks
 from tf_optim._base import checks, compat, replicas, scalars, views
-from tf_optim._keras import arguments, config, extension_points
+from tf_optim._keras import arguments, config, extension_points, fit_hooks
 from tf_optim._keras.subclass_state import SubclassState
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.custom import CustomRule
@@ -20,7 +20,7 @@ from tf_optim._spec import grouping
 from tf_optim._spec.options import Options
 from tf_optim._spec.selection import Exclusions
 from tf_optim._state import checkpoints, notices, state
-from tf_optim._step import averaging, gradients, loss_scale, report, terms
+from tf_optim._step import averaging, gradients, lag, loss_scale, report, terms
 from tf_optim._step.engine import Engine
 from tf_optim._step.loss_scale import LossScaling
 
@@ -34,6 +34,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     """A constructor supplies the rule, and a front end the stock base and `engine.Host`."""
 
     _rule: ClassVar[type[Rule]] = CustomRule
+    _options: ClassVar[type[Options]] = Options
     _front_end: ClassVar[str]
     _keras: ClassVar[Any]
     _points: ClassVar[extension_points.Points]
@@ -41,6 +42,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     _only_here: ClassVar[tuple[str, ...]] = ()  # arguments that the other front end lacks
     _stock_settings: ClassVar[tuple[str, ...]]  # those of ours that the stock base has too
     _overrides: ClassVar[list[str]] = []
+    _namespace: ClassVar[str] = ""  # before the class's name in a config
     _in_own_wrapper = False
     gradient_transformers: list[Any]
 
@@ -55,7 +57,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         cls.__init__ = arguments.spelt_out(cls.__init__, cls._trailing, shared)  # type: ignore[method-assign]
         if cls._rule is not CustomRule:
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
-        for name in checks.field_names(cls._rule) + checks.field_names(Options):
+        for name in checks.field_names(cls._rule) + checks.field_names(cls._options):
             if name != "exclude_from_weight_decay":  # also a method
                 setattr(cls, name, arguments.Setting(name))
 
@@ -83,8 +85,13 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         transformers = check_transformers(values.get("gradient_transformers"))
         self._check_options(options)
-        engine = Engine(self, Recipe(self, rule, options, rate))
         terms.warn_of_micro_steps(options, rate)
+        self._start(Recipe(self, rule, options, rate), rate, values, transformers)
+
+    def _start(
+        self, recipe: Recipe, rate: Any, values: Mapping[str, Any], transformers: list[Any]
+    ) -> None:
+        engine = Engine(self, recipe)
         self._start_stock_base(rate, values)
         self.__dict__.update(gradient_transformers=transformers)
         self._attach(engine)
@@ -99,6 +106,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             _node=checkpoints.Node(engine),
             _wrapping=_Wrapping(),
         )
+        if lag.is_lagging(engine.recipe.rule):
+            fit_hooks.install(self._keras)
 
     # What a front end adds
 
@@ -109,6 +118,18 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         raise NotImplementedError
 
     def _make_hooks(self) -> hooks.Hooks:
+        raise NotImplementedError
+
+    def _own_name(self) -> str:
+        raise NotImplementedError
+
+    def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
+        """Does `work`, or in a TensorFlow 1 graph returns the op that will."""
+        work()
+        return None
+
+    def _share_rate_of(self, inner: "Optimizer") -> None:
+        """For a wrapper: both optimizers read and set one rate."""
         raise NotImplementedError
 
     def _collect_state(self) -> None:
@@ -148,6 +169,10 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def _registered_object(cls, name: str, custom_objects: Any) -> Any:
         return cls._keras.utils.get_registered_object(name, custom_objects)
 
+    def _counting_along(self) -> list[Any]:
+        """The optimizers inside this one that show its `iterations`."""
+        return []
+
     # Settings
 
     def _has_own(self, name: str) -> bool:
@@ -156,7 +181,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
 
     def _is_own_attribute(self, name: str) -> bool:
         """A Python rule that was written for Keras may have a `decay` or a `seed` of its own."""
-        if self._rule is not CustomRule or name in self._stock_settings:
+        # So may any subclass that warms up by itself.
+        if name in self._stock_settings or not (self._rule is CustomRule or name == "warmup_steps"):
             return False
         return name in vars(self) or ("__init__", self) in list(compat.callers(5))
 
@@ -225,6 +251,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             match: As for `Group`.
             value: At 0 the weights keep their bits. None goes back to what the groups give.
         """
+        if scalars.is_schedule(value):
+            raise ValueError("`value` is read once. Give a schedule to `Group(learning_rate=...)`.")
         if value is not None:
             value = scalars.read(checks.hyperparameter("value", value, at_least=0))
             if tf.executing_eagerly():
@@ -386,9 +414,11 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Overwrites the variables with their averages, if there are any."""
-        engine, variables = self._engine, list(var_list)
-        if not self._recipe.options.use_ema:
-            return
+        if averaging.ends_training(self._engine):
+            self._adopt_averages(list(var_list))
+
+    def _adopt_averages(self, variables: list[Any]) -> None:
+        engine = self._engine
         if engine.archive.held and not engine.built:
             self._meet(variables)
         if engine.built:

@@ -63,6 +63,8 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         if "_use_weight_decay" in self._overrides:
             engine.recipe.replace("exclusions", Exclusions(decays=self._use_weight_decay))
         engine.state  # noqa: B018 (creates what is shared, as Keras does)
+        for inner in self._counting_along():
+            inner._count_with(self.iterations)
 
     def _check_options(self, options: Options) -> None:
         super()._check_options(options)
@@ -84,6 +86,20 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
         else:
             super().__setattr__(name, value)
+
+    def _own_name(self) -> str:
+        return self.name
+
+    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+        rate = compat.Keras3Fields(inner).rate
+        if views.is_keras3_variable(rate):
+            compat.Keras3Fields(self).track(rate)
+
+    def _count_with(self, counter: keras.Variable) -> None:
+        fields = compat.Keras3Fields(self)
+        place = next(k for k, own in enumerate(fields.own_variables) if own is fields.counter)
+        fields.own_variables[place] = fields.counter = counter
+        self._engine.share_counter()
 
     # engine.Host
 

@@ -1,7 +1,6 @@
 """The engine as an OptimizerV2."""
 
 import copy
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,6 @@ import tensorflow as tf
 from tf_optim._base import compat, replicas, scalars, views
 from tf_optim._keras import config, extension_points, optimizer
 from tf_optim._rules.custom import CustomRule
-from tf_optim._spec import grouping
 from tf_optim._spec.arguments import Pairs
 from tf_optim._state import matching, saving, snapshot, state
 from tf_optim._state.state import Initial
@@ -23,6 +21,7 @@ from tf_optim.legacy._subclasses import Subclassing
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+_NO_ZERO_EPSILON = ("adam", "adamax", "adadelta", "nadam")  # whose stock class takes 0 for None
 
 
 class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
@@ -55,7 +54,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
         epsilon = given.get("epsilon", True)
-        if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family == "adam"):
+        if epsilon is None or (scalars.is_zero(epsilon) and self._rule.family in _NO_ZERO_EPSILON):
             given["epsilon"] = keras.backend.epsilon()
         if "lr" in given["options"]:
             warnings.warn("The `lr` argument is deprecated; use `learning_rate`.", stacklevel=4)
@@ -95,6 +94,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if is_counter and "_engine" in vars(self) and self._engine.has_state:
             self._engine.state.share(state.ITERATIONS, value)
 
+    def _own_name(self) -> str:
+        return compat.V2Fields(self).name
+
+    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+        compat.V2Fields(self).hypers = compat.V2Fields(inner).hypers
+
     # engine.Host
 
     def _plain_variable(self, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
@@ -123,15 +128,18 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if fields.counter is None:
             with compat.outside_traces(), self._variable_scope():
                 fields.counter = self._plain_variable("iter", 0, tf.int64)
+            for inner in self._counting_along():
+                setattr(inner, fields.COUNTER, fields.counter)
         return fields.counter
 
     def _rate_source(self) -> Any:
         self._create_hypers()
         hypers, options = compat.V2Fields(self).hypers, self._recipe.options
-        if RATE not in hypers and (options.all_groups or options.weight_decay or options.decay):
+        needs_rate = options.weight_decay, options.decay, options.warmup_steps
+        if RATE not in hypers and (options.all_groups or any(needs_rate)):
             raise ValueError(
                 f'{type(self).__name__} has no hyperparameter "learning_rate", so groups, '
-                "`lr_map` and decay have no rate to act on."
+                "`lr_map`, decay and a warm-up have no rate to act on."
             )
         return hypers.get(RATE, 1.0)
 
@@ -313,10 +321,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             saved = snapshot.parse(engine.manifest(), arrays)
             for record, member in zip(saved.records, engine.state.members, strict=False):
                 record.identity = record.identity._replace(key=matching.lasting_key(member.source))
-        recipe = copy.copy(self._recipe)
-        groups = [grouping.as_dict(group) for group in recipe.options.groups]
-        recipe.options = dataclasses.replace(recipe.options, groups=groups)
-        recipe.exclusions = type(recipe.exclusions)()
+        recipe = self._recipe.without_variables()
         slots = {id(v) for m in engine.state.members for v in m.extras.values()} if saved else ()
         held = {name: value for name, value in vars(self).items() if name not in _REMADE}
         held |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
@@ -344,6 +349,9 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     @classmethod
     def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
+        # Within the load of an .h5 file, tf_keras looks for a class by `class_name` alone.
+        if cls._registered_object(config.get("registered_name"), custom_objects):
+            config = {**config, "class_name": config["registered_name"]}
         return keras.optimizers.schedules.deserialize(config, custom_objects=custom_objects)
 
     def get_config(self) -> dict[str, Any]:
