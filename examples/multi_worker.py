@@ -1,12 +1,10 @@
-"""Trains on several workers with MultiWorkerMirroredStrategy, and resumes after a failure.
+"""Trains on several workers with `fit`, and resumes after a failure.
 
     python examples/multi_worker.py --checkpoints run      # starts two workers on this machine
 
 On a real cluster, set TF_CONFIG on each machine and run the same command there, with a folder that
 all of them can read. If a worker dies, stop the others and start them all again: they go on from
-the latest checkpoint to the weights that an unbroken run reaches.
-
-The loop is written out because Keras 3's `fit` does not run under this strategy.
+the latest backup to the weights that an unbroken run reaches.
 """
 
 import argparse
@@ -16,66 +14,54 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 
 GLOBAL_BATCH, FEATURES = 64, 16
 
 
 def train(args: argparse.Namespace) -> None:
+    import numpy as np
     import tensorflow as tf
 
-    import tf_optim  # before the strategy starts this worker's server
+    import tf_optim
 
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    is_chief = strategy.extended.should_checkpoint
-    tf.keras.utils.set_random_seed(0)
+    strategy = tf_optim.distribute.MultiWorkerMirroredStrategy()  # before any other TensorFlow
+    is_chief, keras = strategy.extended.should_checkpoint, tf.keras
+    keras.utils.set_random_seed(0)  # every worker shuffles alike, and takes its part of each batch
     with strategy.scope():
-        layers = [tf.keras.layers.Dense(64, "relu"), tf.keras.layers.Dense(1)]
-        model = tf.keras.Sequential([tf.keras.Input((FEATURES,)), *layers])
+        layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((FEATURES,)), *layers])
         optimizer = tf_optim.AdamW(
-            0.01, global_clipnorm=1.0, gradient_accumulation_steps=2, use_ema=True, ema_warmup=True
+            0.01,
+            global_clipnorm=1.0,
+            gradient_accumulation_steps=2,
+            accumulate_locally=True,
+            use_ema=True,
+            ema_warmup=True,
         )
-        optimizer.build(model.trainable_variables)
-        done = tf.Variable(0, trainable=False)
+        model.compile(optimizer, "mse")
 
-    def loss_on(seed: tf.Tensor, size: int) -> tf.Tensor:
-        """The data follow from the seed, so a resumed run sees the batches that it would have."""
-        inputs = tf.random.stateless_normal([size, FEATURES], seed)
-        targets = tf.abs(inputs[:, :1]) + inputs[:, 1:2]
-        # The optimizer sums the replicas' gradients, so divide by the global batch.
-        return tf.reduce_sum(tf.square(model(inputs) - targets)) / GLOBAL_BATCH
-
-    def replica_step() -> None:
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        with tf.GradientTape() as tape:
-            loss = loss_on(tf.stack([done, replica]), GLOBAL_BATCH // strategy.num_replicas_in_sync)
-        gradients = tape.gradient(loss, model.trainable_variables)
-        optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
-
-    @tf.function
-    def step() -> None:
-        strategy.run(replica_step)
-        done.assign_add(1)
-
-    checkpoint = tf.train.Checkpoint(model=model, optimizer=optimizer, done=done)
-    checkpoint.restore(tf.train.latest_checkpoint(args.checkpoints))
-    if is_chief:
-        print(f"starting at step {done.numpy()} on {strategy.num_replicas_in_sync} replicas")
-    # Saving may need every worker, so all of them save, and only the chief's files are kept.
-    with tempfile.TemporaryDirectory() as scratch:
-        manager = tf.train.CheckpointManager(
-            checkpoint, args.checkpoints if is_chief else scratch, max_to_keep=2
-        )
-        for count in range(done.numpy() + 1, args.steps + 1):
-            step()
-            if count % args.save_every == 0 or count == args.steps:
-                manager.save()
-
-    with optimizer.averaged_weights():
-        loss = loss_on(tf.constant([-1, 0]), GLOBAL_BATCH)
-    if is_chief:
-        print(f"{optimizer.iterations.numpy()} updates, held-out loss of the average {loss:.4f}")
+    x = np.random.default_rng(0).standard_normal((args.samples, FEATURES), np.float32)
+    y = np.abs(x[:, :1]) + x[:, 1:2]
+    best = os.path.join(args.checkpoints, "best.keras")
+    callbacks = [
+        tf_optim.distribute.BackupAndRestore(args.checkpoints, args.save_every),
+        tf_optim.callbacks.SwapEMAWeights(swap_on_epoch=True),
+        tf_optim.distribute.ModelCheckpoint(best, save_best_only=True),  # of the average
+    ]
+    history = model.fit(
+        x,
+        y,
+        batch_size=GLOBAL_BATCH,
+        epochs=args.epochs,
+        validation_split=0.1,
+        callbacks=callbacks,
+        verbose=2 * is_chief,
+    )
+    if is_chief and history.epoch:
+        updates, loss = optimizer.iterations.numpy(), history.history["val_loss"][-1]
+        print(f"{updates} updates on {strategy.num_replicas_in_sync} replicas")
+        print(f"held-out loss of the average {loss:.4f}; the best model is {best}")
 
 
 def launch(count: int) -> int:
@@ -113,8 +99,9 @@ def main() -> int:
     parser.add_argument(
         "--checkpoints", required=True, help="the folder to save to and resume from"
     )
-    parser.add_argument("--steps", type=positive, default=400, help="batches in the whole run")
-    parser.add_argument("--save-every", type=positive, default=100, help="batches")
+    parser.add_argument("--epochs", type=positive, default=5)
+    parser.add_argument("--samples", type=positive, default=5000)
+    parser.add_argument("--save-every", type=positive, default=50, help="batches")
     parser.add_argument("--workers", type=positive, default=2, help="to start, without TF_CONFIG")
     args = parser.parse_args()
     if "TF_CONFIG" not in os.environ:

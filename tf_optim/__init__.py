@@ -10,6 +10,7 @@ from tf_optim._base import front_ends as _front_ends
 from tf_optim._spec.grouping import Group, layerwise_decay
 
 if TYPE_CHECKING:
+    from tf_optim import distribute
     from tf_optim import keras3 as keras3
     from tf_optim import legacy as legacy
     from tf_optim._loaders.config import load_config
@@ -62,6 +63,7 @@ __all__ = [
     "YellowFin",
     "callbacks",
     "constraints",
+    "distribute",
     "from_hparams",
     "from_keras",
     "layers",
@@ -84,7 +86,7 @@ _DEFINED_IN = {
 
 def _find(name: str) -> Any:
     """Imports a front end when it is first asked for. Other names follow `tf.keras`."""
-    if name in ("keras3", "legacy"):
+    if name in ("distribute", "keras3", "legacy"):
         return importlib.import_module(f"tf_optim.{name}")
     if name in _DEFINED_IN:
         return getattr(importlib.import_module(f"tf_optim.{_DEFINED_IN[name]}"), name)

@@ -6,9 +6,11 @@ that Keras documents for subclasses; `_keras/extension_points.py` lists those.
 """
 
 import contextlib
+import enum
 import inspect
 import itertools
 import posixpath
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -318,6 +320,82 @@ class Keras3Fields:
 
     def key(self, variable: Any) -> Any:
         return self.optimizer._var_key(variable)
+
+
+class Keras3Caller(enum.Enum):
+    """The places at which Keras 3 calls a strategy. A function's name, and that of its caller."""
+
+    BUILD = ("_maybe_symbolic_build",)
+    STEP = ("one_step_on_data",)
+    LOGS = ("_reduce",)
+    LOSS_SCALER = ("_handle_cross_replica",)
+    LOSS = "scale_loss_for_distribution", "reduce_values"
+    ADDED_LOSS = ("scale_loss_for_distribution",)
+    OUTPUT_TRACKER = "unscale_loss_for_distribution", "call"
+    TRACKER = ("unscale_loss_for_distribution",)
+
+
+KERAS3_LOSS_CALLERS = {caller for caller in Keras3Caller if "scale_loss" in caller.value[0]}
+_KERAS3_CALLERS = {caller.value: caller for caller in Keras3Caller}
+
+
+def keras3_caller(depth: int = 1) -> Keras3Caller | None:
+    """Which of those places is `depth` calls above the function that asks."""
+    frame: Any = sys._getframe(depth + 1)
+    if not frame.f_globals.get("__name__", "").startswith("keras.src."):
+        return None
+    names = frame.f_code.co_name, frame.f_back.f_code.co_name
+    return _KERAS3_CALLERS.get(names) or _KERAS3_CALLERS.get(names[:1])
+
+
+def _frame_of(function: str) -> Any:
+    """The nearest call of one of Keras 3's functions."""
+    frame: Any = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("keras.src"):
+            return frame
+        frame = frame.f_back
+    raise RuntimeError(f"This can only run within Keras 3's `{function}`.")
+
+
+def keras3_loss_divisor() -> tf.Tensor | None:
+    """Below `Keras3Caller.LOSS`, what the mean is over, unless that follows the batch's size."""
+    frame = _frame_of("reduce_values")
+    own, outer = frame.f_locals, frame.f_back
+    if own["reduction"] == "mean_with_sample_weight":
+        return own["divisor"]
+    mask = outer.f_locals["mask"] if outer.f_code.co_name == "reduce_weighted_values" else None
+    return None if mask is None else tf.reduce_sum(tf.cast(mask, tf.float64))
+
+
+class Keras3Fit:
+    """The `fit` that is calling a callback."""
+
+    def __init__(self, model: Any) -> None:
+        held = _frame_of("fit").f_locals
+        self._model, self._epochs = model, held["epoch_iterator"]
+        self.initial_epoch: int = held["initial_epoch"]
+        self.callbacks: list[Any] = held["callbacks"].callbacks
+
+    @property
+    def epochs_are_whole_passes(self) -> bool:
+        """Whether each starts the input again, and ends after a known number of batches."""
+        return not self._epochs.steps_per_epoch and self._epochs.num_batches is not None
+
+    @contextlib.contextmanager
+    def next_epoch(self) -> Iterator[Iterator[Any]]:
+        """Gives the input's iterator once for each execution. StopIteration ends the context."""
+        with self._epochs.catch_stop_iteration():
+            yield (step[-1] for step in self._epochs)
+
+    def build(self) -> None:
+        """Without a strategy, `fit` leaves the optimizer and the metrics to its first step."""
+        if self._model._distribute_strategy is None:
+            self._model._symbolic_build(data_batch=self._epochs._get_iterator().element_spec)
+
+    def start_at(self, epoch: int | None) -> None:
+        """It holds for every later `fit` too, until it is None again."""
+        self._model._initial_epoch = epoch
 
 
 class V2Fields:

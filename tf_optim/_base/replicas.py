@@ -11,11 +11,19 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import compat, views
+from tf_optim._base import compat, scalars, views
 
 
 def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+class Unanimous:
+    """A strategy that gives Keras 3's LossScaleOptimizer every replica's verdict as the first's."""
+
+
+def first_speaks_for_all() -> bool:
+    return count() == 1 or isinstance(tf.distribute.get_strategy(), Unanimous)
 
 
 def scope_of(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -86,6 +94,21 @@ def combine(gradients: list[Any], take_largest: Sequence[bool]) -> list[Any]:
         for k, total in zip(terms, context.all_reduce("sum", [*terms.values()]), strict=True):
             combined[k] = total
     return combined
+
+
+def when_all(condition: Any, work: Callable[[], None]) -> None:
+    """`if`, for work in which the replicas communicate. They must all have the same condition."""
+
+    @tf.autograph.experimental.do_not_convert
+    def merged(strategy: tf.distribute.Strategy, conditions: Any, works: Any) -> None:
+        call = tf.autograph.experimental.do_not_convert(lambda own: own())
+
+        def on_each() -> None:
+            strategy.extended.call_for_each_replica(call, (works,))
+
+        scalars.when(strategy.experimental_local_results(conditions)[0], on_each)
+
+    tf.distribute.get_replica_context().merge_call(merged, (condition, work))
 
 
 def shared_op() -> tf.Operation:

@@ -83,6 +83,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         transformers = check_transformers(values.get("gradient_transformers"))
         self._check_options(options)
+        for name in filter(values.get, config.FUNCTIONS):
+            options.check_micro_steps_are_summed(f"`{name}`")
         engine = Engine(self, Recipe(self, rule, options, rate))
         terms.warn_of_micro_steps(options, rate)
         self._start_stock_base(rate, values)
@@ -260,6 +262,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         scaling = self._wrapping.scaling
         if not self.gradient_transformers:
             return grads, variables, scaling, divisor
+        self._recipe.options.check_micro_steps_are_summed("`gradient_transformers`")
         if scaling is not None:
             scaling = loss_scale.judged(scaling, grads, summed=True)
             divisor, scaling = divisor * scaling.divisor, scaling._replace(divisor=1.0)

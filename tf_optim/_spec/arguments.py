@@ -30,6 +30,7 @@ class ArgumentsBesideDecay(TypedDict, total=False):
     ema_overwrite_frequency: int | None
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
+    accumulate_locally: bool
     name: str | None
     gradient_transformers: Sequence[Callable[[Pairs], Iterable[tuple[Any, Any]]]] | None
     groups: Group | Sequence[Group | Mapping[str, Any]] | None

@@ -20,6 +20,7 @@ DOC = """
     ema_overwrite_frequency: Overwrites the weights with the average once in this many updates.
     loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
     gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
+    accumulate_locally: Replicas exchange gradients once per update, not once per micro-step.
     name: The optimizer's name.
     gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
         another. They see summed, unscaled gradients, before clipping.
@@ -83,6 +84,7 @@ class Options(checks.Record):
     ema_overwrite_frequency: int | None = None
     loss_scale_factor: float | None = None
     gradient_accumulation_steps: int | None = None
+    accumulate_locally: bool = False
     groups: Any = ()
     lr_map: Any = None
     include_in_weight_decay: Any = None
@@ -140,6 +142,19 @@ class Options(checks.Record):
         self._check("saturate", checks.limit)
         if self.skip_nonfinite != "auto":
             self._check("skip_nonfinite", checks.flag)
+        self._check("accumulate_locally", checks.flag)
+        if self.accumulate_locally and self.gradient_accumulation_steps is None:
+            raise ValueError("`accumulate_locally=True` needs `gradient_accumulation_steps`.")
+        for name in ("zero_infs", "zero_nans", "saturate"):
+            if getattr(self, name):
+                self.check_micro_steps_are_summed(f"`{name}`")
+
+    def check_micro_steps_are_summed(self, needed_by: str) -> None:
+        if self.accumulate_locally:
+            raise ValueError(
+                f"{needed_by} needs each micro-step's gradient summed over the replicas, so it "
+                "does not go with `accumulate_locally=True`."
+            )
 
     def _check_average_options(self) -> None:
         if self.use_ema or self.ema_momentum is not None:
@@ -162,6 +177,10 @@ class Options(checks.Record):
     @property
     def micro_steps(self) -> int:
         return self.gradient_accumulation_steps or 1
+
+    @property
+    def sums_locally(self) -> bool:
+        return self.accumulate_locally and self.micro_steps > 1
 
     @property
     def all_groups(self) -> tuple[grouping.Group, ...]:

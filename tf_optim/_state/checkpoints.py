@@ -23,6 +23,8 @@ class Saveable(Protocol):
     @property
     def state(self) -> State: ...
 
+    def gather(self) -> None: ...
+
     def arrays(self) -> dict[str, tf.Variable]: ...
 
     def manifest(self) -> Manifest: ...
@@ -84,6 +86,7 @@ class Node(compat.Branch):
         return compat.Trackable()
 
     def _serialize(self) -> str:
+        self._owner.gather()  # a checkpoint serializes Python state before it reads any variable
         return snapshot.dumps(self._owner.manifest() | {"linked": self._linked})
 
     def receiver(self) -> "Receiver":

@@ -17,7 +17,9 @@ LR_SCALES = "lr_scales"  # from `set_lr_scale`; see `encode_scale`
 FIRST_STEPS = "first_steps"  # the updates that came before the variable's first, or NOT_STARTED
 AVERAGE_STARTS = "average_starts"  # the same for its average
 STREAMS = "streams"  # added to its position, this selects its random bits
-MARKS = "marks"  # 1 if it has had a gradient since the latest update, under accumulation
+MARKS = "marks"  # under accumulation, not 0 if it has had a gradient since the latest update
+
+WHOLE, PART = 1.0, 2.0  # marks: each replica holds the gradients' sum, or only its own part
 
 NOT_STARTED = 2.0**62  # beyond any count, so that the lesser of the two is always the start
 

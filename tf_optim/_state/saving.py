@@ -118,6 +118,12 @@ def assign_in_order(
         else:
             snapshot.check_array(target.name, value, target.dtype, tuple(target.shape))
     given = {id(target): value for target, value in zip(targets, values, strict=True)}
+    marks = {id(member.ledger.variables.get(ledger.MARKS)) for member in state.members} - {id(None)}
+    if any(ledger.PART in given[key] for key in marks & given.keys()):
+        raise ValueError(
+            "These values were read on a micro-step under `accumulate_locally=True`, and hold only "
+            "one replica's gradients. Save to a file or a checkpoint instead. Nothing was loaded."
+        )
     given[id(state.shared[VERSION])] = np.array(FORMAT_VERSION, np.int64)
     ops = [op for v in variables if id(v) in given for op in replicas.assign(v, given[id(v)])]
     if id(None) in given:

@@ -24,7 +24,7 @@ from tf_optim._state.layout import Layout, lay_out
 from tf_optim._state.member import Member
 from tf_optim._state.snapshot import Manifest, Snapshot
 from tf_optim._state.state import State
-from tf_optim._step import buckets, gradients, step
+from tf_optim._step import buckets, gradients, local_sums, step
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
@@ -91,6 +91,10 @@ class Engine:
         """The state, for a use that needs each variable to have its own."""
         self.archive.settle()
         return self.state
+
+    def gather(self) -> None:
+        """Before a save, gives each replica what only the others have accumulated."""
+        local_sums.make_whole(self.buckets)
 
     @contextlib.contextmanager
     def _creating(self) -> Iterator[None]:
@@ -309,16 +313,21 @@ class Engine:
         return bool(options.global_clipnorm) or tunes or overflow
 
     def summed(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """The gradients of all replicas together."""
+        """The gradients of all replicas together, except those that are accumulated locally."""
         replicas.check_context(self._state.members[0].variable)
         if replicas.count() == 1:
             return list(grads)
-        given = {
-            k: gradients.as_tensor(g, variables[k]) for k, g in enumerate(grads) if g is not None
+        largest = {
+            k: self.member(variables[k]).layout.takes_gradient
+            for k, g in enumerate(grads)
+            if g is not None
         }
-        largest = [self.member(variables[k]).layout.takes_gradient for k in given]
-        totals = dict(zip(given, replicas.combine(list(given.values()), largest), strict=True))
-        return [totals.get(k) for k in range(len(grads))]
+        if self.recipe.options.sums_locally:
+            local_sums.check_strategy(self._state.members[0])
+            largest = {k: True for k in largest if largest[k]}
+        given = [gradients.as_tensor(grads[k], variables[k]) for k in largest]
+        totals = dict(zip(largest, replicas.combine(given, [*largest.values()]), strict=True))
+        return [totals.get(k, gradient) for k, gradient in enumerate(grads)]
 
     def step(
         self,
@@ -421,7 +430,7 @@ class _FixedError(ValueError):
 def _kept(layout: Layout) -> Any:
     """What cannot change while a variable has state."""
     rule = layout.terms.rule
-    fixed = [getattr(rule, name) for name in rule.fixed]
+    fixed = [getattr(rule, name) for name in rule.fixed] + [layout.terms.options.sums_locally]
     return layout.arrays, layout.cuts, layout.packed_gate, layout.terms.recipe, rule.meaning, fixed
 
 

@@ -20,7 +20,7 @@ from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Observation, Tensors
 from tf_optim._spec.options import Options
 from tf_optim._state.state import GRAD_NORM, ITERATIONS, MICRO_STEP, SKIPPED_STEPS
-from tf_optim._step import second_stage
+from tf_optim._step import local_sums, second_stage
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
@@ -49,7 +49,7 @@ class _Decision(NamedTuple):
 
 
 def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: Shared) -> None:
-    """`gradients` has a list for each bucket. They are already summed over the replicas."""
+    """`gradients` has a list for each bucket. They are what `Engine.summed` returns."""
     clock, pairs = (
         Clock.read(shared.counters[ITERATIONS]),
         list(zip(buckets, gradients, strict=True)),
@@ -59,10 +59,7 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
     with np.errstate(all="ignore"):
         settings, enabled = _conditioning(shared)
 
-    measured = {
-        turn: _on_device(turn, "measure", Call(settings, (), turn.live, turn.staged))
-        for turn in _to_measure(turns, shared)
-    }
+    measured = _measure(turns, settings, enabled, shared)
     with np.errstate(all="ignore"):  # what is not finite is dealt with, as in a tensor
         known = {turn: scalars.read(sums) for turn, sums in measured.items()}
         decision = _decide(turns, known, settings, enabled, shared)
@@ -106,6 +103,25 @@ def _norm_limit(shared: Shared) -> float:
     return (options.bound("clipnorm") or options.bound("global_clipnorm")) * _clips(shared)
 
 
+def _measure(
+    turns: list[Turn], settings: Settings, enabled: Any, shared: Shared
+) -> dict[Turn, tf.Tensor]:
+    def measure() -> dict[Turn, tf.Tensor]:
+        return {
+            turn: _on_device(turn, "measure", Call(settings, (), turn.live, turn.staged))
+            for turn in _to_measure(turns, shared)
+        }
+
+    def updates(measured: dict[Turn, tf.Tensor]) -> Any:
+        sums = list(measured.values())
+        accepted, _ = _accept(sums, _total(sums), enabled, shared)
+        return both(accepted, _is_closing(settings, shared))
+
+    if shared.options.sums_locally and replicas.count() > 1:
+        return local_sums.measured(turns, settings, shared.guarded, measure, updates)
+    return measure()
+
+
 def _to_measure(turns: list[Turn], shared: Shared) -> list[Turn]:
     active = [turn for turn in turns if turn.takes_part]
     if shared.guarded or _norm_limit(shared):
@@ -135,6 +151,26 @@ def _has_run(sums: Sequence[tf.Tensor]) -> Any:
     return ~(_total(sums)[calls.SQUARES] < 0) if sums else True
 
 
+def _accept(sums: list[tf.Tensor], total: Scalar, enabled: Any, shared: Shared) -> tuple[Any, Any]:
+    """Whether the gradients are taken in, and whether they were finite if a loss scale asks."""
+    accepted, finite, scaling = enabled, None, shared.scaling
+    if shared.guarded:
+        accepted = both(accepted, scalars.is_finite(total[calls.SQUARES]))
+    elif compat.in_xla():
+        accepted = both(accepted, _has_run(sums))
+    if scaling is not None and (scaling.dynamic or scaling.finite is not None):
+        finite = both(
+            total[calls.OVERFLOWS] == 0, True if scaling.finite is None else scaling.finite
+        )
+        accepted = both(accepted, finite)
+    return accepted, finite
+
+
+def _is_closing(settings: Settings, shared: Shared) -> Any:
+    count = shared.options.micro_steps
+    return count == 1 or both(True, settings.micro_steps >= count)
+
+
 def _decide(
     turns: list[Turn],
     measured: dict[Turn, tf.Tensor],
@@ -142,18 +178,9 @@ def _decide(
     enabled: Any,
     shared: Shared,
 ) -> _Decision:
-    options, scaling, limit = shared.options, shared.scaling, _norm_limit(shared)
-    accepted, finite = enabled, None
+    options, limit = shared.options, _norm_limit(shared)
     total: Scalar = _total(list(measured.values())) if shared.guarded or limit else None
-    if shared.guarded:
-        accepted = both(accepted, scalars.is_finite(total[calls.SQUARES]))
-    elif compat.in_xla():
-        accepted = both(accepted, _has_run(list(measured.values())))
-    if scaling is not None and (scaling.dynamic or scaling.finite is not None):
-        finite = both(
-            total[calls.OVERFLOWS] == 0, True if scaling.finite is None else scaling.finite
-        )
-        accepted = both(accepted, finite)
+    accepted, finite = _accept(list(measured.values()), total, enabled, shared)
 
     def clipped_to_limit(sums: tf.Tensor) -> Scalar:
         return limit / scalars.maximum(sums[..., calls.CLIPPED_SQUARES] ** 0.5, limit)
@@ -165,7 +192,7 @@ def _decide(
     for recipe, tuner in shared.tuners.items():
         _tune([t for t in turns if t.bucket.terms.recipe == recipe], tuner, measured, clip_scales)
 
-    closing = options.micro_steps == 1 or both(True, settings.micro_steps >= options.micro_steps)
+    closing = _is_closing(settings, shared)
     action = select(accepted, select(closing, UPDATE, ACCUMULATE), SKIP)
     made = [
         turn.call(settings._replace(action=action, clip_scale=clip_scales.get(turn, 1.0)))

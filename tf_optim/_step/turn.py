@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._backends.call import Call, Gradient, Plain, Settings
-from tf_optim._base import scalars
+from tf_optim._base import replicas, scalars
 from tf_optim._base.scalars import Scalar, both, select
 from tf_optim._rules.base import Tensors, Update
 from tf_optim._state import ledger
@@ -125,7 +125,10 @@ class Turn:
             due = both(has_run, self.live if name == ledger.FIRST_STEPS else True)
             values[name] = start if due is True else select(due, start, self._entries(name))
         if self.options.micro_steps > 1:
-            marks = select(closing, 0.0, select(self.live, np.ones(len(self.gradients)), 0.0))
+            mark = (
+                ledger.PART if self.options.sums_locally and replicas.count() > 1 else ledger.WHOLE
+            )
+            marks = select(closing, 0.0, select(self.live, np.full(len(self.gradients), mark), 0.0))
             values[ledger.MARKS] = select(accepted, marks, self._entries(ledger.MARKS))
         return [(self.bucket.ledger.variables[name], value) for name, value in values.items()]
 

@@ -191,7 +191,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         variables = given if trainable_variables is None else list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
-        if self._in_stock_wrapper and replicas.count() > 1:
+        if self._in_stock_wrapper and not replicas.first_speaks_for_all():
             warnings.warn(
                 "Keras's LossScaleOptimizer adapts the scale to the first replica only. An "
                 "overflow on another replica is skipped, but only tf_optim.LossScaleOptimizer also "
@@ -217,6 +217,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     def save_own_variables(self, store: Any) -> None:
         self._collect_state()
         self._engine.settled()
+        self._engine.gather()
         saving.write(store, self._engine.manifest(), self._engine.arrays())
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:

@@ -23,6 +23,10 @@ from tf_optim.legacy._subclasses import Subclassing
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+_SUMMED_BY_CALLER = (
+    "`experimental_aggregate_gradients=False`, which tf_keras's LossScaleOptimizer passes and "
+    "tf_optim's does not,"
+)
 
 
 class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
@@ -212,6 +216,8 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
                 divisor = 1.0
             elif experimental_aggregate_gradients:
                 grads = self._engine.summed(grads, variables)
+            elif replicas.count() > 1:
+                self._recipe.options.check_micro_steps_are_summed(_SUMMED_BY_CALLER)
             step, shown = self._transformed(grads, variables, divisor), self.iterations
             counter = self._update_counter()
 
@@ -231,10 +237,19 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         pairs = list(zip(grads, variables, strict=True))
         given = [pair for pair in pairs if pair[0] is not None]
         if given:
-            given = list(self._aggregate_gradients(self._transform_unaggregated_gradients(given)))
+            given = list(self._aggregate(self._transform_unaggregated_gradients(given)))
         grads, variables = zip(*given, *(pair for pair in pairs if pair[0] is None), strict=True)
         self._meet(variables)
         return grads, variables
+
+    def _aggregate(self, pairs: Pairs) -> Iterable[tuple[Any, Any]]:
+        options = self._recipe.options
+        if self._has_own("gradient_aggregator") or "_aggregate_gradients" in self._overrides:
+            options.check_micro_steps_are_summed("`gradient_aggregator` or `_aggregate_gradients`")
+        if not options.sums_locally:
+            return self._aggregate_gradients(pairs)
+        grads, variables = zip(*pairs, strict=True)
+        return zip(self._engine.summed(grads, variables), variables, strict=True)
 
     def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
         """A TensorFlow 1 graph orders nothing by itself, but a function within it does."""
@@ -259,6 +274,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def _named_weights(self) -> dict[str, tf.Variable]:
         self._collect_state()
         self._engine.settled()
+        self._engine.gather()
         return {name: v for name, v in self._engine.arrays().items() if not name.endswith(RATE)}
 
     @property
