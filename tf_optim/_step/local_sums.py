@@ -105,8 +105,8 @@ def _marks(bucket: Bucket) -> tf.Variable:
 
 def _split(bucket: Bucket) -> None:
     """Turns whole sums into parts: the first replica's is all of it."""
-    whole = tf.convert_to_tensor(_marks(bucket)) == WHOLE
-    is_first = tf.distribute.get_replica_context().replica_id_in_sync_group == 0
+    whole = tf.equal(_marks(bucket), WHOLE)
+    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
 
     def split() -> None:
         for member in bucket.members:
@@ -173,8 +173,8 @@ def _exchange(members: Sequence[tuple[Member, bool]]) -> None:
 def _rows_in_use(member: Member) -> tf.Tensor:
     """On any replica, and in the same order on all."""
     if MARKS in member.arrays:
-        used = tf.convert_to_tensor(member.arrays[MARKS]) != 0
+        used = tf.not_equal(member.arrays[MARKS], 0)
     else:
         total = tf.convert_to_tensor(member.arrays[GRADIENT_SUM])
-        used = tf.reduce_any(total != 0, list(range(1, total.shape.rank)))
+        used = tf.reduce_any(tf.not_equal(total, 0), list(range(1, total.shape.rank)))
     return tf.unique(tf.distribute.get_replica_context().all_gather(tf.where(used)[:, 0], 0)).y

@@ -73,7 +73,7 @@ def weighted(step: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:
         size, static_size = tf.shape(inputs[0])[0], inputs[0].shape[0]
         with contextlib.ExitStack() as stack:
             if not static_size and _needs_a_sample(model):
-                stack.enter_context(_metrics_kept(model, size == 0))
+                stack.enter_context(_metrics_kept(model, tf.equal(size, 0)))
                 data = tf.nest.map_structure(_with_a_sample, data)
             elif static_size == 0 and not tf.executing_eagerly():
                 data = tf.nest.map_structure(_of_unknown_size, data)

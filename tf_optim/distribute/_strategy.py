@@ -71,7 +71,7 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
             # It goes by the first part alone. A worker that skipped a step by itself would leave
             # the others waiting for its gradients.
             overflows = super().run(_as_overflow, (value,))
-            return (super().reduce("SUM", overflows, None) == 0,)
+            return (tf.equal(super().reduce("SUM", overflows, None), 0),)
         return super().experimental_local_results(value)
 
 
