@@ -84,10 +84,29 @@ def on_a_dataset(strategy):
         return classifier(keras.layers.BatchNormalization(synchronized=True))
 
     model = compiled(strategy, lambda: keras.optimizers.SGD(0.1, 0.5), make_model)
+    tf.random.set_seed(0)  # which the order depends on too
     data = tf.data.Dataset.from_tensor_slices(samples(15)).shuffle(15, seed=0).batch(7)
     history = model.fit(data, epochs=2, shuffle=False, verbose=0)
     inputs = tf.data.Dataset.from_tensor_slices(samples(15)[0]).batch(7)
     return results(model, history, predicted=model.predict(inputs, verbose=0))
+
+
+def on_a_generator(strategy):
+    """Nothing may be read ahead and dropped."""
+    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1))
+    batches = (samples(4, seed) for seed in range(99))
+    history = model.fit(batches, epochs=2, steps_per_epoch=2, shuffle=False, verbose=0)
+    return results(model, history)
+
+
+def on_one_sample(strategy):
+    """The other replica is empty from the start, and the shapes are known only by reading."""
+    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1))
+    x, y, _ = samples(1)
+    spec = {"ids": tf.TensorSpec([None, None], "int32"), "reals": tf.TensorSpec([None, 2])}
+    signature = spec, tf.TensorSpec([None], "int64")
+    data = tf.data.Dataset.from_generator(lambda: [(x, y)], output_signature=signature)
+    return results(model, model.fit(data, shuffle=False, verbose=0))
 
 
 def with_other_reductions(strategy):

@@ -19,6 +19,8 @@ from tests.step.cluster import TIMEOUT, Cluster
 ON_TWO = [
     jobs.on_arrays,
     jobs.on_a_dataset,
+    jobs.on_a_generator,
+    jobs.on_one_sample,
     jobs.with_other_reductions,
     jobs.in_float16,
     jobs.pruned_and_stopped,

@@ -338,6 +338,7 @@ class Keras3Fields:
 class Keras3Caller(enum.Enum):
     """The places at which Keras 3 calls a strategy. A function's name, and that of its caller."""
 
+    INPUT = ("__init__",)
     BUILD = ("_maybe_symbolic_build",)
     STEP = ("one_step_on_data",)
     LOGS = ("_reduce",)
@@ -361,14 +362,23 @@ def keras3_caller(depth: int = 1) -> Keras3Caller | None:
     return _KERAS3_CALLERS.get(names) or _KERAS3_CALLERS.get(names[:1])
 
 
-def _frame_of(function: str) -> Any:
-    """The nearest call of one of Keras 3's functions."""
+def _calls_of(function: str) -> Iterator[Any]:
+    """The running calls of one of Keras 3's functions, from the nearest."""
     frame: Any = inspect.currentframe()
     while frame is not None:
         if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("keras.src"):
-            return frame
+            yield frame
         frame = frame.f_back
+
+
+def _frame_of(function: str) -> Any:
+    for frame in _calls_of(function):
+        return frame
     raise RuntimeError(f"This can only run within Keras 3's `{function}`.")
+
+
+def keras3_is_building() -> bool:
+    return any(_calls_of(*Keras3Caller.BUILD.value))
 
 
 def keras3_loss_divisor() -> tf.Tensor | None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_optim._base import compat, front_ends, replicas
 from tf_optim._base.compat import Keras3Caller
-from tf_optim.distribute import _shares
+from tf_optim.distribute import _inputs, _shares
 
 
 class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, replicas.Unanimous):
@@ -25,6 +25,15 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
     def num_replicas_in_sync(self) -> Any:
         """The number of replicas over which gradients are summed."""
         return _shares.for_keras_loss() or super().num_replicas_in_sync
+
+    def experimental_distribute_dataset(
+        self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
+    ) -> Any:
+        """Divides each of the dataset's batches among the replicas."""
+        distributed = super().experimental_distribute_dataset(dataset, options)
+        if compat.keras3_caller() is not Keras3Caller.INPUT:
+            return distributed
+        return _inputs.Input(distributed, dataset.element_spec, self.num_replicas_in_sync)
 
     def run(
         self,
@@ -52,7 +61,8 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
         """Reduces each part of `value` over the replicas, and along `axis` if it has any."""
         caller = compat.keras3_caller()
         if caller is Keras3Caller.BUILD:  # which wants only dtypes and shapes
-            return tf.nest.map_structure(lambda x: self.experimental_local_results(x)[0], value)
+            first = self.experimental_local_results(value)[0]
+            return tf.nest.map_structure(_inputs.to_build_from, first)
         if caller is Keras3Caller.LOGS:
             if any(value is whole for whole in self._whole_logs):
                 return value
