@@ -92,10 +92,11 @@ def on_a_dataset(strategy):
 
 
 def on_a_generator(strategy):
-    """Nothing may be read ahead and dropped."""
-    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1))
-    batches = (samples(4, seed) for seed in range(99))
-    history = model.fit(batches, epochs=2, steps_per_epoch=2, shuffle=False, verbose=0)
+    """No batch may be dropped. The input ends within an execution, and then between two."""
+    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1), steps_per_execution=2)
+    for count in (3, 4):
+        history = model.fit((samples(4, k) for k in range(count)), shuffle=False, verbose=0)
+    assert model.optimizer.iterations == 7
     return results(model, history)
 
 

@@ -143,6 +143,7 @@ def test_two_workers(tmp_path):
     assert chief["reductions"] == other["reductions"] == {"scalar": 3, "rows": 3}
 
     unbroken = chief["unbroken"]
+    models.assert_same(other["unbroken"], unbroken)  # the moving statistics too
     assert all(np.isfinite(value).all() for value in unbroken.values())
     for results in resumed:
         np.testing.assert_allclose(results.pop("loss"), unbroken["loss"][1:], rtol=1e-6)

@@ -381,6 +381,11 @@ def keras3_is_building() -> bool:
     return any(_calls_of(*Keras3Caller.BUILD.value))
 
 
+def keras3_steps_per_execution() -> int:
+    """Below `Keras3Caller.INPUT`."""
+    return _frame_of("__init__").f_locals["self"].steps_per_execution
+
+
 def keras3_loss_divisor() -> tf.Tensor | None:
     """Below `Keras3Caller.LOSS`, what the mean is over, unless that follows the batch's size."""
     frame = _frame_of("reduce_values")

@@ -28,6 +28,12 @@ class Share:
         (total,) = replicas.combine([own], [False])
         return cls(tf.math.divide_no_nan(own, total))
 
+    def mean(self, values: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Over the replicas, each by its share."""
+        parts = [tf.math.multiply_no_nan(tf.cast(x, tf.float64), self._fraction) for x in values]
+        sums = replicas.combine(parts, [False] * len(parts))
+        return [tf.cast(total, x.dtype) for total, x in zip(sums, values, strict=True)]
+
     def __gt__(self, other: int) -> bool:
         return True
 
@@ -78,8 +84,11 @@ def weighted(step: Callable[[Any], Any], model: Any) -> Callable[[Any], Any]:
             elif static_size == 0 and not tf.executing_eagerly():
                 data = tf.nest.map_structure(_of_unknown_size, data)
             stack.callback(setattr, _running, "batch", None)
-            _running.batch = _Batch(Share.of(size), bool(static_size))
-            return step(data)
+            _running.batch = batch = _Batch(Share.of(size), bool(static_size))
+            logs = step(data)
+        if step == model.train_step:
+            _pool_moving_statistics(model, batch.share)
+        return logs
 
     return run
 
@@ -88,9 +97,21 @@ def _batched(values: Any) -> list[Any]:
     return [x for x in tf.nest.flatten(values) if tf.is_tensor(x) and x.shape.rank != 0]
 
 
+def _norms(model: Any) -> list[Any]:
+    return [x for x in compat.sublayers(model) if isinstance(x, keras.layers.BatchNormalization)]
+
+
+def _pool_moving_statistics(model: Any, share: Share) -> None:
+    """Keras 3 leaves each replica its own, so they would all predict differently."""
+    norms = [layer for layer in _norms(model) if layer.trainable and not layer.synchronized]
+    copies = [views.local(v.value) for layer in norms for v in layer.non_trainable_weights]
+    for copy, mean in zip(copies, share.mean([copy.read_value() for copy in copies]), strict=True):
+        copy.assign(mean, read_value=False)
+
+
 def _needs_a_sample(model: Any) -> bool:
     """The statistics of no samples are NaN, and Keras does not reduce a loss known to be empty."""
-    norms = [x for x in compat.sublayers(model) if isinstance(x, keras.layers.BatchNormalization)]
+    norms = _norms(model)
     if any(layer.synchronized for layer in norms):
         return False  # which would count the sample
     return tf.executing_eagerly() or any(layer.trainable for layer in norms)

@@ -33,7 +33,8 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
         distributed = super().experimental_distribute_dataset(dataset, options)
         if compat.keras3_caller() is not Keras3Caller.INPUT:
             return distributed
-        return _inputs.Input(distributed, dataset.element_spec, self.num_replicas_in_sync)
+        steps = compat.keras3_steps_per_execution()
+        return _inputs.Input(distributed, dataset.element_spec, self.num_replicas_in_sync, steps)
 
     def run(
         self,
