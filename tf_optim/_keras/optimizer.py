@@ -85,6 +85,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         transformers = check_transformers(values.get("gradient_transformers"))
         self._check_options(options)
+        for name in filter(values.get, config.FUNCTIONS):
+            options.check_micro_steps_are_summed(f"`{name}`")
         terms.warn_of_micro_steps(options, rate)
         self._start(Recipe(self, rule, options, rate), rate, values, transformers)
 
@@ -288,6 +290,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         scaling = self._wrapping.scaling
         if not self.gradient_transformers:
             return grads, variables, scaling, divisor
+        self._recipe.options.check_micro_steps_are_summed("`gradient_transformers`")
         if scaling is not None:
             scaling = loss_scale.judged(scaling, grads, summed=True)
             divisor, scaling = divisor * scaling.divisor, scaling._replace(divisor=1.0)

@@ -31,6 +31,7 @@ class _Step(TypedDict, total=False):
     ema_overwrite_frequency: int | None
     loss_scale_factor: float | None
     gradient_accumulation_steps: int | None
+    accumulate_locally: bool
 
 
 class _Stock(_Step, total=False):
