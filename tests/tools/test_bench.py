@@ -19,7 +19,7 @@ def test_our_contenders_step(name):
     suite = suites.SUITES[name]
     skipped = ("Keras", "bitsandbytes", *(() if library.load().has_xla else ("XLA",)))
     contenders = [c for c in suite.contenders if not any(word in c.name for word in skipped)]
-    tiny = workloads.Workload([(128, 64)], 16 if name == "sparse" else None)
+    tiny = workloads.Workload([(128, 64)], 16 if name.startswith("sparse") else None)
     result = timing.run(suites.Suite("", lambda _: tiny, contenders), rounds=1, scale=1)
     assert {row.name for row in result.rows} | set(result.missing) == {c.name for c in contenders}
     assert not any("tf_optim" in name or "kernel" in name for name in result.missing)

@@ -52,17 +52,18 @@ def _keras3(name: str, mode: str = "graph", **arguments: Any) -> Contender:
     return Contender(label, partial(tensorflow, make=make, mode=mode), in_graph=mode != "eager")
 
 
-def _stock_legacy_adam() -> Any:
-    return importlib.import_module(front_ends.legacy_package()).optimizers.legacy.Adam()
+def _optimizer_v2(name: str) -> Contender:
+    def make() -> Any:
+        stock = importlib.import_module(front_ends.legacy_package()).optimizers.legacy
+        return getattr(stock, name)()
+
+    return Contender("OptimizerV2", partial(tensorflow, make=make), in_graph=True)
 
 
 def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
     return importlib.import_module("bitsandbytes").optim.Adam8bit(parameters)
 
 
-_OPTIMIZER_V2 = Contender(
-    "OptimizerV2", partial(tensorflow, make=_stock_legacy_adam), in_graph=True
-)
 FLOOR = Contender("the floor", floor)
 _TORCH_ADAM = Contender(
     "PyTorch fused", partial(pytorch, make=lambda torch, p: torch.optim.Adam(p, fused=True))
@@ -93,7 +94,7 @@ SUITES = {
             _ours("tf_optim, int8 state", "Adam", state_dtype="int8"),
             _keras3("Adam"),
             _keras3("Adam", "xla"),
-            _OPTIMIZER_V2,
+            _optimizer_v2("Adam"),
             _TORCH_ADAM,
             FLOOR,
             Contender("bitsandbytes 8-bit", partial(pytorch, make=_bitsandbytes_adam)),
@@ -138,7 +139,7 @@ SUITES = {
             _ours("tf_optim", "Adam"),
             _ours("tf_optim, eager", "Adam", "eager"),
             _keras3("Adam"),
-            _OPTIMIZER_V2,
+            _optimizer_v2("Adam"),
             _TORCH_ADAM,
             FLOOR,
         ],
@@ -152,9 +153,16 @@ SUITES = {
                 "PyTorch SparseAdam",
                 partial(pytorch, make=lambda torch, p: torch.optim.SparseAdam(p)),
             ),
+            _ours("tf_optim, lazy, on stock ops", "Adam", lazy=True, backend="portable"),
             _keras3("Adam"),
             _ours("tf_optim, not lazy", "Adam")._replace(against="Keras 3"),
         ],
+    ),
+    # TensorFlow has no lazy Adam, but its Adagrad kernel touches only the listed rows.
+    "sparse-adagrad": Suite(
+        "1M x 64 table, 4,096 ids, Adagrad",
+        workloads.table,
+        [_ours("tf_optim, lazy", "Adagrad", lazy=True), _optimizer_v2("Adagrad")],
     ),
     "gated": Suite(
         "4096 x 4096, Adam, blocks of 64",
