@@ -20,16 +20,15 @@ struct AddonsAdam : Rule {
                         spares_idle);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    const float spared = g == 0 ? spares_idle : 0.0f;
-    const float added = spared == 0 ? least : 0.0f;
+    const float spared = OnlyIf(g == 0, spares_idle);
+    const float added = OnlyIf(spared == 0, least);
     float &m = slot[0], &v = slot[1];
     m = Approach(m, g, one_minus_beta_1);
-    const float deviation = g - (added != 0 ? m : 0.0f);
+    const float deviation = g - OnlyIf(added != 0, m);
     v = Approach(v, deviation * deviation, one_minus_beta_2) + added;
     const float moment = kAmsgrad ? slot[2] = Max(v, slot[2]) : v;
     const float step = alpha * m / (root_gain * sqrtf(moment) + epsilon);
-    const float shrinkage = decay * p;
-    p -= (spared == 2 ? 0.0f : step) + (spared == 0 ? shrinkage : 0.0f);
+    p -= OnlyIf(spared != 2, step) + OnlyIf(spared == 0, decay * p);
   }
 };
 

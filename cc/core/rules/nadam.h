@@ -21,8 +21,7 @@ struct Nadam : Rule {
     m = Approach(m, g, one_minus_beta_1);
     v = Approach(v, g * g, one_minus_beta_2);
     const float step = (mean_gain * m + gradient_gain * g) / (sqrtf(v) + epsilon);
-    const float spared = g == 0 ? spares_idle : 0.0f;
-    p -= spared != 0 ? 0.0f : step;
+    p -= OnlyIf(OnlyIf(g == 0, spares_idle) == 0, step);
   }
 };
 

@@ -60,6 +60,11 @@ TF_OPTIM_INLINE float ApproachPositive(float mean, float x, float rate) {
   return (mean - mean * rate) + x * rate;
 }
 
+// `x` or 0. A compiler turns several `?:` on related tests into branches, which do not vectorise.
+TF_OPTIM_INLINE float OnlyIf(bool wanted, float x) {
+  return FromBits(BitsOf(x) & -static_cast<uint32_t>(wanted));
+}
+
 template <class R>
 constexpr int kCoefficientCount = sizeof(R) / sizeof(float);
 
