@@ -14,8 +14,8 @@ REGISTERS = {"baseline": "%xmm", "avx2": "%ymm", "avx512": "%zmm"}
 
 # The functions that TF_OPTIM_STAGE keeps apart, and the least number of vector loops in each.
 STAGES = {
+    "AddTileStatistics": 5,
     "ApplyRule": 1,
-    "ApplyFactors": 2,
     "Compress": 2,
     "CpuBlocks::Average": 1,
     "CpuBlocks::Load": 3,
@@ -27,6 +27,7 @@ STAGES = {
     "GatherRows": 3,
     "LargestMagnitude": 1,
     "Round16": 1,
+    "SumAlongAxis": 2,
     "UpdateAxisMoment": 3,
 }
 EXEMPT = "Ftrl<false>"  # it calls powf

@@ -85,19 +85,26 @@ TF_OPTIM_STAGE int64_t SumAlongAxis(const Tensor& t, const Settings& s, const Ax
   for (int64_t at = begin; at < end; at += last_axis ? kTile : 1) {
     const int size = last_axis ? static_cast<int>(Min<int64_t>(end - at, kTile)) : width;
     const int64_t offset = (outer * axis.length + at) * axis.inner + inner;
+    if (!t.sparse) PrefetchAlone<L>(t.gradient, {offset, size, 0, 0, ahead, true, true});
     const float* g = LoadOpenGradient<L>(t, s, offset, size, ahead, storage);
     if (last_axis) {
       total += Dot<L>(g, g, size);
-    } else {
-      L::Each(0, size, [&](int i, int) { sums[i] += g[i] * g[i]; });
+      continue;
     }
-    if (!t.last_two_axes) continue;
+    if (!t.last_two_axes) {
+      L::Each(0, size, [&](int i, int) { sums[i] += g[i] * g[i]; });
+      continue;
+    }
     // Each unit's part of this tile is also one segment of a row.
     const Axis& rows = t.axes[0];
     ForEachGroup<L>(Tile{offset, size, inner / kTile, 0, 0, true, true},
                     [&](const Tile& part, int from) TF_OPTIM_INLINE_LAMBDA {
-                      const float row_sum =
-                          static_cast<float>(L::Total(Dot<L>(g + from, g + from, part.size)));
+                      const float own = L::Sum(part.size, [&](int i, int) TF_OPTIM_INLINE_LAMBDA {
+                        const float square = g[from + i] * g[from + i];
+                        sums[from + i] += square;
+                        return square;
+                      });
+                      const float row_sum = static_cast<float>(L::Total(own));
                       const int64_t index = part.group * rows.outer + outer * axis.length + at;
                       if (L::Leader()) ScratchAt(s, rows.partials)[index] = row_sum;
                     });
@@ -154,10 +161,11 @@ TF_OPTIM_STAGE void NormaliseAxisFactors(const Tensor& t, const Settings& s, int
   }
 }
 
-// Multiplies a tile of the gradient by its row and column factors.
-template <class L>
-TF_OPTIM_STAGE void ApplyFactors(const Tensor& t, const Settings& s, const Tile& tile,
-                                 const float* g, float* out) {
+// Calls visit(lo, hi, factored) for stretches that cover a tile. factored(x, pos) multiplies x by
+// the row and column factors of that position.
+template <class Visit>
+TF_OPTIM_INLINE void ForEachStretch(const Tensor& t, const Settings& s, const Tile& tile,
+                                    Visit&& visit) {
   // The variable is [a, i, b, j, c]. R lacks j and C lacks i. Within a stretch along the last axis
   // that is longer than 1, each factor is either constant or contiguous.
   const Axis &j = t.axes[0], &i_axis = t.axes[1];
@@ -171,16 +179,26 @@ TF_OPTIM_STAGE void ApplyFactors(const Tensor& t, const Settings& s, const Tile&
     const int64_t column = at + (slab / i_axis.length - slab) * i_axis.inner - lo;
     if (j.inner == 1) {
       const float row_factor = row_factors[line];
-      L::Each(lo, hi,
-              [=](int i, int pos) { out[i] = g[i] * row_factor * column_factors[column + pos]; });
+      visit(lo, hi, [=](float x, int pos) TF_OPTIM_INLINE_LAMBDA {
+        return x * row_factor * column_factors[column + pos];
+      });
     } else {
       const int64_t row = line / j.length * j.inner + within - lo;
-      L::Each(lo, hi, [=](int i, int pos) {
-        out[i] = g[i] * row_factors[row + pos] * column_factors[column + pos];
+      visit(lo, hi, [=](float x, int pos) TF_OPTIM_INLINE_LAMBDA {
+        return x * row_factors[row + pos] * column_factors[column + pos];
       });
     }
     lo = hi;
   }
+}
+
+// Multiplies a tile of the gradient by its factors. A CPU does that in the loop that uses them.
+template <class L>
+TF_OPTIM_STAGE void ApplyFactors(const Tensor& t, const Settings& s, const Tile& tile,
+                                 const float* g, float* out) {
+  ForEachStretch(t, s, tile, [=](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
+    L::Each(lo, hi, [=](int i, int pos) { out[i] = factored(g[i], pos); });
+  });
 }
 
 }  // namespace TF_OPTIM_TARGET

@@ -25,20 +25,29 @@ TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile&
       TF_OPTIM_UNROLL
       for (int k = 0; k < R::kSlots; ++k) slots[k] = LoadSlot<L>(t.slots[k], tile, slot_storage[k]);
       const R rule = MakeRule<R>(s);
-      const auto term = [&](int which, int i) TF_OPTIM_INLINE_LAMBDA {
+      const auto term = [&](int which, int i, float gradient) TF_OPTIM_INLINE_LAMBDA {
         float slot[kMaxSlots] = {};
         TF_OPTIM_UNROLL
         for (int k = 0; k < R::kSlots; ++k) slot[k] = slots[k][i];
-        return rule.Term(which, g[i], R::kTermsReadWeights ? p[i] : 0.0f, slot);
+        return rule.Term(which, gradient, R::kTermsReadWeights ? p[i] : 0.0f, slot);
       };
-      if constexpr (L::kInPlace) {
-        const typename L::FactoredCursors cursors(t, tile, R::kFactored);
-        L::template AddSums<kSumCount - kRuleSums>(tile.size, term, sums.value + kRuleSums,
-                                                   cursors);
+      constexpr int kCount = kSumCount - kRuleSums;
+      double* totals = sums.value + kRuleSums;
+      if constexpr (L::kInPlace && R::kFactored) {
+        ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
+          const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA {
+            return term(k, lo + i, factored(g[lo + i], lo + i));
+          };
+          L::template AddSums<kCount>(hi - lo, own, totals,
+                                      L::FactoredAhead(t, tile, g + lo, p + lo));
+        });
+      } else if constexpr (L::kInPlace) {
+        const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA { return term(k, i, g[i]); };
+        L::template AddSums<kCount>(tile.size, own, totals, typename L::NoCursors{});
       } else {
         TF_OPTIM_UNROLL
-        for (int k = 0; k < kSumCount - kRuleSums; ++k) {
-          sums.value[kRuleSums + k] += L::Sum(tile.size, [&](int i, int) { return term(k, i); });
+        for (int k = 0; k < kCount; ++k) {
+          totals[k] += L::Sum(tile.size, [&](int i, int) { return term(k, i, g[i]); });
         }
       }
     }
@@ -68,7 +77,7 @@ TF_OPTIM_STAGE void AddTileStatistics(const Tensor& t, const Settings& s, const 
                                       Sums& sums) {
   alignas(64) float storage[L::kSize];
   const float* g = LoadFinalGradient<L>(t, s, tile, storage);
-  if (t.factored) {
+  if (!L::kInPlace && t.factored) {
     ApplyFactors<L>(t, s, tile, g, storage);
     g = storage;
   }

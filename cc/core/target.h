@@ -23,7 +23,7 @@
 //   IsAligned(at, bytes, n)    whether n elements of that size at that address allow wide accesses
 //   Together(aligned, f)       f(lanes), with lanes whose Fetches are all in flight at once
 //   Fetch(src, n, words)       unless kInPlace: starts a Read, which Fetched::Read finishes
-//   AddSums, *Cursors, PrefetchStream   if kInPlace: see cc/cpu/lanes.h and cc/cpu/prefetch.h
+//   AddSums, *Cursors, FactoredAhead, PrefetchStream   if kInPlace: see cc/cpu/lanes.h
 //   kRowsAtOnce                how many repeats of a sparse row to request before adding any
 //   FetchSpan, Unpack          if that is above 1: a Fetch of aligned positions [lo, hi), and x[i]
 //

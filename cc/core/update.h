@@ -19,8 +19,8 @@ struct SlotTiles {
 template <class L, class R>
 constexpr bool kLoopSums = L::kInPlace && R::kSlots > 0;
 
-// Scales the gradient, decays the weights and applies the rule, in one loop. Returns the sum of the
-// squares of `g`, or NaN where the loop does not take it.
+// Scales the gradient, decays the weights and applies the rule, in one loop, which on a CPU also
+// applies the factors. Returns the sum of the squares of `g`, or NaN if the loop does not take it.
 template <class L, class R>
 TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile,
                                const RowMoments& row, const float* g, float scale, float* p,
@@ -30,26 +30,35 @@ TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& t
   rule.Prepare(s);
   const float decay = s.decay;
   const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
-  const auto step = [=](int i, int) TF_OPTIM_INLINE_LAMBDA {
+  const auto step_with = [=](int i, auto factored) TF_OPTIM_INLINE_LAMBDA {
     float slot[kMaxSlots] = {};
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.values[k][i];
     const float gradient = g[i];
     float weight = p[i];
     weight -= FromBits(BitsOf(weight * decay) & decays);
-    rule.Step(gradient * scale, weight, slot);
+    rule.Step(factored(gradient * scale, i), weight, slot);
     p[i] = weight;
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slots.values[k][i] = slot[k];
     return gradient * gradient;
   };
-  if constexpr (kLoopSums<L, R>) {
-    const typename L::Cursors cursors(t, tile);
+  const auto step = [=](int i, int) TF_OPTIM_INLINE_LAMBDA {
+    return step_with(i, [](float x, int) TF_OPTIM_INLINE_LAMBDA { return x; });
+  };
+  if constexpr (L::kInPlace && R::kFactored) {
+    float total = 0;
+    ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
+      total += L::Sum(
+          hi - lo, [=](int i, int) TF_OPTIM_INLINE_LAMBDA { return step_with(lo + i, factored); },
+          L::FactoredAhead(t, tile, g + lo, p + lo));
+    });
+    return total;
+  } else if constexpr (kLoopSums<L, R>) {
+    const typename L::template Cursors<R::kSlots> cursors(t, tile, g, p, slots.values);
     // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
     if (rule.Branches()) return L::Sum(tile.size, step, cursors);
     return L::Sum(tile.size, step, cursors);
-  } else if constexpr (L::kInPlace && R::kFactored) {
-    return L::Sum(tile.size, step, typename L::FactoredCursors(t, tile, true));
   } else {
     L::Each(0, tile.size, step);
     return FromBits(kMagnitudeMask);
@@ -166,13 +175,14 @@ TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& t
   ClearAccumulator<L>(t, tile);
   // Where the rule's loop can be the first to read the gradient, it is. It then waits for all its
   // arrays at once.
-  const bool reshaped = s.clip_value != 0 || t.factored || t.row_moment_count > 0;
+  const bool factors_apart = !L::kInPlace && kCompiled.factored && t.factored;
+  const bool reshaped = s.clip_value != 0 || factors_apart || t.row_moment_count > 0;
   double squares = 0;
   if (reshaped) {
     sums.value[kSquares] += squares = Dot<L>(g, g, size);
     g = Clip<L>(s, g, size, gradient_storage);
   }
-  if (kCompiled.factored && t.factored) {
+  if (factors_apart) {
     ApplyFactors<L>(t, s, tile, g, gradient_storage);
     g = gradient_storage;
   }

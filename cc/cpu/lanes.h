@@ -21,8 +21,8 @@ class CpuBlocks;
 
 struct CpuLanes {
   using Blocks = CpuBlocks;
-  using FactoredCursors = PageCursors;
-  using Cursors = RuleCursors;
+  template <int kSlots>
+  using Cursors = RuleCursors<kSlots>;
 
   static constexpr int kSize = kLongTile;
   static constexpr bool kInPlace = true;
@@ -105,6 +105,12 @@ struct CpuLanes {
 
   static TF_OPTIM_INLINE void PrefetchStream(const Buffer& from, const Tile& tile) {
     PrefetchPages(AddressOf(from, tile.offset), AddressOf(from, tile.offset + tile.size));
+  }
+
+  // For a factored rule, whose only large arrays are the gradient and the weights.
+  static TF_OPTIM_INLINE Streams<2> FactoredAhead(const Tensor& t, const Tile& tile, const float* g,
+                                                  const float* p) {
+    return {{g, p}, IsInStream(t, tile) ? kFar : 0};
   }
 };
 

@@ -43,6 +43,9 @@ TF_OPTIM_INLINE void PrefetchPages(uintptr_t begin, uintptr_t end) {
   }
 }
 
+// The bytes by which requests run ahead of a loop over many arrays, and of one over one or two.
+constexpr uintptr_t kNear = 1024, kFar = 8192;
+
 // Note [Steady prefetching]
 // A step on narrow state spends as long on arithmetic as on memory, so the two must overlap all the
 // time. But the hardware's prefetcher rests while a loop works on a tile that is in the cache, and
@@ -75,47 +78,52 @@ class Cursor {
 constexpr int kSlowTurn = 16;
 constexpr int kQuickTurn = 32;
 
-// The loop of the rule requests the first half of the next tile's weights and gradient, and all of
-// its first two slots.
-struct RuleCursors {
-  Cursor floats, slots;
+// Whether the tiles of a variable follow each other in memory, around this one.
+TF_OPTIM_INLINE bool IsInStream(const Tensor& t, const Tile& tile) {
+  return tile.ahead == 0 && t.update_by == Traversal::kRanges && (t.gate == nullptr || t.by_strips);
+}
 
-  TF_OPTIM_INLINE RuleCursors(const Tensor& t, const Tile& tile) : floats(&t), slots(&t) {
-    if (tile.ahead != 0 || t.slot_count == 0 || t.slots[0].dtype == DType::kFloat32) return;
-    const int64_t next = tile.offset + kLongTile;
-    floats = Cursor(t.weight, t.sparse ? t.weight : t.gradient, next, kSlowTurn);
-    slots = Cursor(t.slots[0], t.slots[t.slot_count > 1], next, 2 * kSlowTurn);
-  }
+// Runs ahead of a loop over float32 arrays, by a line of each in a turn.
+template <int kCount>
+struct Streams {
+  const float* arrays[kCount];
+  uintptr_t distance;  // in bytes; at 0 it requests what the loop is about to read anyway
 
   TF_OPTIM_INLINE void Turn() {
-    floats.Turn();
-    slots.Turn();
+    for (const float* array : arrays)
+      PrefetchFarLine(reinterpret_cast<uintptr_t>(array) + distance);
+    distance += kSlowTurn * sizeof(float);
   }
 };
 
-// The loops of a factored rule, whose only large arrays are the weights and the gradient, request
-// them as PrefetchPages does, but a line at a time.
-class PageCursors {
+// With narrow slots, the loop of the rule requests the first half of the next tile's weights and
+// gradient, and all of its first two slots.
+template <int kSlots>
+class RuleCursors {
  public:
-  TF_OPTIM_INLINE PageCursors(const Tensor& t, const Tile& tile, bool wanted)
-      : weight_(AddressOf(t.weight, tile.offset)),
-        gradient_(AddressOf(t.gradient, tile.offset)),
-        on_(wanted && !t.sparse && t.gate == nullptr && t.weight.dtype == DType::kFloat32 &&
-            t.gradient.dtype == DType::kFloat32) {}
+  TF_OPTIM_INLINE RuleCursors(const Tensor& t, const Tile& tile, const float* g, const float* p,
+                              float* const* slots)
+      : streams_{{g, p}, IsInStream(t, tile) ? kNear : 0},
+        floats_(&t),
+        slots_(&t),
+        narrow_(tile.ahead == 0 && t.slots[0].dtype != DType::kFloat32) {
+    for (int k = 0; k < kSlots; ++k) streams_.arrays[2 + k] = slots[k];
+    if (!narrow_) return;
+    const int64_t next = tile.offset + kLongTile;
+    floats_ = Cursor(t.weight, t.sparse ? t.weight : t.gradient, next, kSlowTurn);
+    slots_ = Cursor(t.slots[0], t.slots[kSlots > 1], next, 2 * kSlowTurn);
+  }
 
   TF_OPTIM_INLINE void Turn() {
-    if (!on_) return;
-    PrefetchFarLine(Scattered(weight_ += kCacheLine));
-    PrefetchFarLine(Scattered(gradient_ += kCacheLine));
+    if (!narrow_) return streams_.Turn();
+    floats_.Turn();
+    slots_.Turn();
   }
 
  private:
-  static TF_OPTIM_INLINE uintptr_t Scattered(uintptr_t at) {
-    return LineOfLaterPage(at, at / kCacheLine % kPagesAtOnce + 1);
-  }
-
-  uintptr_t weight_, gradient_;
-  bool on_;
+  Streams<2 + kSlots> streams_;
+  Cursor floats_, slots_;
+  bool narrow_;
 };
 
 // The encoders, which are two loops for most rules, request the second half.
