@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from tf_optim._tools import figures
 from tf_optim._tools.demo import DEFAULT_STEPS, data, output, plots, training
 from tf_optim._tools.demo.model import build_model
 
@@ -72,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min(args.steps, args.seeds) < 1:
         parser.error("--steps and --seeds must be at least 1")
-    figure = plots.new_figure(9, 3.8)
+    figure = figures.new(9, 3.8)
     output.prepare(args.output)
 
     results = measure(args.steps, args.seeds, args.backend)

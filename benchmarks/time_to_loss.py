@@ -21,6 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim import keras3
+from tf_optim._tools import figures
 from tf_optim._tools.demo import data, output, plots
 from tf_optim._tools.demo.model import build_model
 
@@ -209,7 +210,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min(args.steps, args.seeds, args.rounds) < 1:
         parser.error("--steps, --seeds and --rounds must be at least 1")
-    figure = plots.new_figure(9, 3.8)
+    figure = figures.new(9, 3.8)
     output.prepare(args.output)
 
     runs = Runs(args.steps, args.runs)

@@ -1,13 +1,12 @@
 # Block pruning: each 16 x 16 block of the transformer's matrices gets a gate. The optimizer leaves
 # a closed block alone: no update, no decay, and no share in the gradient's norm.
 #
-#   tf-optim train --config configs/block_pruning.yaml
+#   tf-optim train --config configs/block_pruning.yaml --sparsity 0.75
 #
-# A config describes only the optimizer, so every gate starts open. This callback closes them:
+# That command closes blocks in the middle third of its run. A config describes only the optimizer,
+# so in a program of your own every gate stays open until a callback closes it:
 #
-#   model.fit(..., callbacks=[tf_optim.sparsity.Pruning(0.5, begin=300, end=1000)])
-#
-# examples/prune_demo.py prunes the demo model so.
+#   model.fit(..., callbacks=[tf_optim.sparsity.Pruning(0.75, begin=300, end=600)])
 version: 1
 optimizer: AdamW
 

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.figure import Figure
 
 import tf_optim
-from tf_optim._tools.demo import data, output, plots, training
-from tf_optim._tools.demo.model import build_model
+from tf_optim import demo
 
 BLOCK = (16, 16)
 PRUNED = r"^block_\d+/.*/kernel$"  # the attention and MLP kernels, but not the embeddings or head
@@ -28,10 +28,10 @@ class Result(NamedTuple):
     mask: np.ndarray  # the gate of block_0/mlp/expand/kernel
 
 
-def prune(model: Any, corpus: data.Corpus, sparsity: float, steps: int, seed: int) -> Result:
-    optimizer = training.default_optimizer(steps, [tf_optim.Group(PRUNED, gate_block=BLOCK)])
+def prune(model: Any, corpus: demo.Corpus, sparsity: float, steps: int, seed: int) -> Result:
+    optimizer = demo.default_optimizer(steps, [tf_optim.Group(PRUNED, gate_block=BLOCK)])
     pruning = tf_optim.sparsity.Pruning(sparsity, end=steps // 2, frequency=10, norm="l2")
-    curves = training.train(model, optimizer, corpus, steps, seed, callbacks=[pruning])
+    curves = demo.train(model, optimizer, corpus, steps, seed, callbacks=[pruning])
 
     blocks = [layer for layer in model.layers if layer.name.startswith("block_")]
     kernels = [w.numpy() for block in blocks for w in block.weights if len(w.shape) == 2]
@@ -42,7 +42,7 @@ def prune(model: Any, corpus: data.Corpus, sparsity: float, steps: int, seed: in
 def draw(figure: Any, results: Sequence[Result]) -> None:
     curve, mask = figure.subplots(2, height_ratios=[2, 1])
     curve.plot([100 * r.zeros for r in results], [r.loss for r in results], marker="o")
-    curve.set(xlabel="zeros in the pruned kernels (%)", ylabel=f"held-out {plots.LOSS_LABEL}")
+    curve.set(xlabel="zeros in the pruned kernels (%)", ylabel="held-out loss (nats per byte)")
     curve.grid(alpha=0.3)
     shown = results[len(results) // 2]
     mask.imshow(shown.mask, cmap="Blues", vmin=0, vmax=1)
@@ -62,11 +62,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--steps and --prune-steps must be at least 1, and --seed at least 0")
     if not all(0 <= sparsity <= 1 for sparsity in args.sparsities):
         parser.error("--sparsities must be from 0 to 1")
-    figure = plots.new_figure(6.4, 5.4)
-    output.prepare(args.output)
+    figure = Figure((6.4, 5.4), layout="constrained")
+    demo.prepare_output(args.output)
 
-    corpus, model = data.load_corpus(), build_model(args.seed)
-    training.train(model, training.default_optimizer(args.steps), corpus, args.steps, args.seed)
+    corpus, model = demo.load_corpus(), demo.build_model(args.seed)
+    demo.train(model, demo.default_optimizer(args.steps), corpus, args.steps, args.seed)
     dense_weights, results = model.get_weights(), []
     for sparsity in sorted(args.sparsities):
         model.set_weights(dense_weights)
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for result in results:
         print(f"{result.zeros:6.1%} zeros: held-out loss {result.loss:.3f}")
     draw(figure, results)
-    folder = output.write_run(args.output, lambda folder: figure.savefig(folder / "pruning.png"))
+    folder = demo.write_run(args.output, lambda folder: figure.savefig(folder / "pruning.png"))
     print(f"Wrote {folder / 'pruning.png'}")
 
 

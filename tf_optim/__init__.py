@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from tf_optim._loaders.hparams import from_hparams
     from tf_optim._quantization.quantizer import Quantizer, quantize
     from tf_optim._spec.formats import QuantizeSpec
+    from tf_optim._tools.range_test import find_learning_rate
     from tf_optim.keras3 import (
         SGD,
         Adadelta,
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
         sparsity,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SGD",
     "Adadelta",
@@ -78,6 +79,7 @@ __all__ = [
     "callbacks",
     "constraints",
     "distribute",
+    "find_learning_rate",
     "from_hparams",
     "from_keras",
     "layers",
@@ -91,6 +93,7 @@ __all__ = [
 _DEFINED_IN = {
     "QuantizeSpec": "_spec.formats",
     "Quantizer": "_quantization.quantizer",
+    "find_learning_rate": "_tools.range_test",
     "from_hparams": "_loaders.hparams",
     "from_keras": "_loaders.from_keras",
     "load_config": "_loaders.config",

@@ -92,13 +92,28 @@ def capture_at_each_call(
 
     Returns the resource's tensor in that function, and then in each open `cond` or `while`.
     """
+    graphs, tensor = _call_time_value(key, handle, tf.TensorSpec([], tf.resource))
+    return [(graph, graph.capture(tensor)) for graph in graphs]
+
+
+def before_each_call(key: int, hook: Callable[[], None]) -> None:
+    """Makes the function that is being traced run `hook` in Python wherever it is called."""
+
+    def no_tensors() -> list[tf.Tensor]:
+        hook()
+        return []
+
+    _call_time_value(key, no_tensors, [])
+
+
+def _call_time_value(key: int, closure: Callable[[], Any], spec: Any) -> tuple[list[tf.Graph], Any]:
     graphs = [tf.compat.v1.get_default_graph()]
     while graphs[0].is_control_flow_graph:  # which can only capture what its function has
         graphs.insert(0, graphs[0].outer_graph)
     with graphs[0].as_default(), tf.control_dependencies(None):
-        tensor = graphs[0].capture_call_time_value(handle, tf.TensorSpec([], tf.resource), key)
-    graphs[0].function_captures.by_ref_external[key] = handle  # the stock wrapper knows no export
-    return [(graph, graph.capture(tensor)) for graph in graphs]
+        value = graphs[0].capture_call_time_value(closure, spec, key)
+    graphs[0].function_captures.by_ref_external[key] = closure  # the stock wrapper knows no export
+    return graphs, value
 
 
 def keep_from_clusters(op: tf.Operation) -> None:
@@ -272,6 +287,19 @@ class Restore:
 def strategy_of(optimizer: Any) -> tf.distribute.Strategy | None:
     """The strategy in whose scope any stock optimizer was made."""
     return optimizer._distribution_strategy
+
+
+def rate_as_given(optimizer: Any) -> Any:
+    """Any Keras optimizer's schedule, where `learning_rate` may give only its present value."""
+    if "_hyper" in vars(optimizer):
+        return optimizer._hyper.get("learning_rate")
+    return optimizer._learning_rate
+
+
+def is_part_of_an_optimizer(value: Any) -> bool:
+    """Whether it is a Keras optimizer, or one of the holders in which those list variables."""
+    names = {cls.__name__ for cls in type(value).__mro__}
+    return bool(names & {"Optimizer", "OptimizerV2", "Tracker", "ListWrapper"})
 
 
 def sublayers(layer: Any) -> list[Any]:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import types
+from typing import Any
 
 
 @functools.cache
@@ -29,3 +30,9 @@ def named(name: str | None) -> types.ModuleType:
     if name not in ("keras3", "legacy"):
         raise ValueError(f'`front_end` must be "keras3", "legacy" or None. Received: {name!r}')
     return importlib.import_module(f"tf_optim.{name}")
+
+
+def keras_of(model: object) -> Any:
+    """The Keras package that a model was made with."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+    return importlib.import_module("tf_keras" if "tf_keras" in packages else "keras")

@@ -18,6 +18,22 @@ def count() -> int:
     return tf.distribute.get_strategy().num_replicas_in_sync
 
 
+def runs_elsewhere() -> bool:
+    """Whether this process only hands out the steps."""
+    strategy = tf.distribute.get_strategy()
+    return isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy)
+
+
+def on_each(variable: tf.Variable, work: Callable[[], None]) -> None:
+    """Does `work` on every replica that holds `variable`, or only on the running one."""
+    is_running = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    if is_running or not (views.is_mirrored(variable) or tf.distribute.has_strategy()):
+        work()
+    else:
+        strategy = getattr(variable, "distribute_strategy", tf.distribute.get_strategy())
+        strategy.run(tf.autograph.experimental.do_not_convert(work))
+
+
 class Unanimous:
     """A strategy that gives Keras 3's LossScaleOptimizer every replica's verdict as the first's."""
 

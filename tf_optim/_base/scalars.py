@@ -75,6 +75,14 @@ def both(first: Any, second: Any) -> Any:
     return tf.logical_and(first, second) if _any_tensor(first, second) else first & second
 
 
+def negated(condition: Any) -> Any:
+    return ~condition if isinstance(condition, tf.Tensor | np.ndarray) else not condition
+
+
+def either(first: Any, second: Any) -> Any:
+    return negated(both(negated(first), negated(second)))
+
+
 def equal(first: Scalar, second: Scalar) -> Any:
     """In a TensorFlow 1 graph, `==` and `!=` on a tensor compare identities, not values."""
     return (
@@ -131,3 +139,10 @@ def assign(variable: tf.Variable, value: Scalar) -> None:
     if not isinstance(value, tf.Tensor):
         value = tensor(np.broadcast_to(value, variable.shape), variable.dtype)
     variable.assign(tf.cast(value, variable.dtype), read_value=False)
+
+
+def write_if(due: Any, variable: tf.Variable, value: Scalar) -> list[tuple[tf.Variable, Scalar]]:
+    """What to assign so that `variable` has `value` if that is `due`, and otherwise stays."""
+    if due is False:
+        return []
+    return [(variable, value if due is True else select(due, value, read(variable)))]

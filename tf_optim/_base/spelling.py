@@ -1,8 +1,8 @@
-"""Finds a class by its name, however that is spelt."""
+"""Names as people write and read them."""
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -19,3 +19,8 @@ def find(kind: str, name: Any, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(folded, by_fold, n=1)
     hint = f" Did you mean `{by_fold[nearest[0]]}`?" if nearest else ""
     raise ValueError(f"Unknown {kind} {name!r}.{hint} There are: {', '.join(by_fold.values())}.")
+
+
+def listing(names: Sequence[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(f"'{name}'" for name in names[:most]) + f" and {more} more" * (more > 0)

@@ -1,8 +1,9 @@
-"""Lets a schedule-free optimizer act when `fit` starts and ends.
+"""Lets an optimizer act when `fit` starts and ends, where Keras itself would not call it.
 
-Its gradients must be taken at other weights than those that `fit` ends with, and neither Keras
-calls an optimizer before a step's forward pass. So the first such optimizer wraps two methods of
-`keras.Model`. For a model with any other optimizer they do nothing more than before.
+A schedule-free rule must take its gradients at other weights than those that `fit` ends with. An
+OptimizerV2 is not told that `fit` has ended, and may have skipped steps to warn of. So the first
+such optimizer wraps two methods of `keras.Model`. For a model with any other optimizer they do
+nothing more than before.
 """
 
 import functools
@@ -14,13 +15,17 @@ import tensorflow as tf
 from tf_optim._step import averaging, lag
 
 
-def _lagging_optimizer(model: Any) -> Any:
+def _optimizer(model: Any) -> Any:
     outer = getattr(model, "optimizer", None)
     optimizer = getattr(outer, "inner_optimizer", outer)
-    engine = getattr(optimizer, "__dict__", {}).get("_engine")
-    if engine is None or not tf.executing_eagerly():
-        return None
-    return optimizer if any(lag.is_lagging(r.rule) for r in engine.rulebook.recipes) else None
+    is_ours = "_engine" in getattr(optimizer, "__dict__", ())
+    return optimizer if is_ours and tf.executing_eagerly() else None
+
+
+def _lagging_optimizer(model: Any) -> Any:
+    optimizer = _optimizer(model)
+    recipes = () if optimizer is None else optimizer._engine.rulebook.recipes
+    return optimizer if any(lag.is_lagging(recipe.rule) for recipe in recipes) else None
 
 
 def _resume(optimizer: Any, model: Any) -> None:
@@ -52,6 +57,12 @@ def install(keras: Any) -> None:
             self._optimizer.finalize_variable_values(self.model.trainable_variables)
 
     @functools.wraps(fit)
+    def fit_and_warn(model: Any, *args: Any, **kwargs: Any) -> Any:
+        history, optimizer = fit_and_park(model, *args, **kwargs), _optimizer(model)
+        if optimizer is not None and optimizer._front_end == "legacy":
+            optimizer._warn_of_skips(model.optimizer)
+        return history
+
     def fit_and_park(model: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = _lagging_optimizer(model)
         if optimizer is None:
@@ -75,4 +86,4 @@ def install(keras: Any) -> None:
             _resume(optimizer, model)
         return train_on_batch(model, *args, **kwargs)
 
-    keras.Model.fit, keras.Model.train_on_batch = fit_and_park, resume_and_train
+    keras.Model.fit, keras.Model.train_on_batch = fit_and_warn, resume_and_train

@@ -33,6 +33,7 @@ Args:
 _FORWARDED = (
     *("active_backend", "averaged_weights", "exclude_from_weight_decay", "gate", "grad_norm"),
     *("finalize_variable_values", "read_state", "set_lr_scale", "skipped_steps", "summary"),
+    *("flush", "gradient_norms"),
 )
 _POLICY = checks.field_names(Policy)
 
@@ -145,7 +146,10 @@ def unwrapped(optimizer: Any) -> Optimizer:
     """The tf_optim optimizer inside any loss-scaling wrapper."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     if not isinstance(inner, Optimizer):
-        raise ValueError(f"This needs a tf_optim optimizer. Received: {inner!r}")
+        raise ValueError(
+            f"This needs a tf_optim optimizer. Received: {inner!r}. If the model has several, "
+            "give the callback one as `optimizer=`."
+        )
     return inner
 
 

@@ -108,7 +108,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             _node=checkpoints.Node(engine),
             _wrapping=_Wrapping(),
         )
-        if lag.is_lagging(engine.recipe.rule):
+        if lag.is_lagging(engine.recipe.rule) or self._front_end == "legacy":
             fit_hooks.install(self._keras)
 
     # What a front end adds
@@ -315,6 +315,32 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         )
 
     @tf.autograph.experimental.do_not_convert
+    def flush(self) -> tf.Operation | None:
+        """Makes an update from the mean of the micro-steps so far, if there are any.
+
+        Under tf.distribute, every worker must call it. In a TensorFlow 1 graph it returns the op.
+        """
+        engine = self._engine
+        if engine.archive.held and not engine.built:
+            raise ValueError(
+                "The state was loaded, but the optimizer is not built. "
+                "Call `optimizer.build(model.trainable_variables)` first."
+            )
+        is_idle = not engine.built or self._recipe.options.micro_steps == 1
+        if is_idle or (tf.executing_eagerly() and not report.micro_steps(engine)):
+            return self._as_op(lambda: None, [])
+
+        def work() -> None:
+            engine.flush(self._make_hooks() if self._hooked else None)
+            self._show_count()
+
+        anchor = engine.state.members[0].variable
+        return self._as_op(lambda: replicas.on_each(anchor, work), [])
+
+    def _show_count(self) -> None:
+        """After a step, for a front end whose `iterations` is a copy."""
+
+    @tf.autograph.experimental.do_not_convert
     def _apply_rule(self, gradient: Any, variable: Any, rate: Any, decays: bool) -> Any:
         """What `super()` does in a hook. Outside a step, somebody else's wrapper is calling."""
         engine = self._engine
@@ -360,6 +386,14 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def skipped_steps(self) -> tf.Variable:
         """How many calls were skipped, for a non-finite gradient or a `norm_scale` of 0."""
         return self._engine.state.shared[state.SKIPPED_STEPS]
+
+    def gradient_norms(self) -> dict[str, float]:
+        """The norm of each variable's gradient in the latest call, skipped or not, by its path.
+
+        Like `grad_norm`, they are unscaled and before clipping, and under accumulation are of the
+        mean so far. A variable that had no gradient is left out.
+        """
+        return report.by_path(self._engine, report.gradient_norms(self._engine))
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> str:
         """Prints and returns a table of each variable's groups, rate, decay, state and backend."""
@@ -417,8 +451,19 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
         """Overwrites the variables with their averages, if there are any."""
+        self._warn_of_skips(self._stock_wrapper())  # Keras 3 ends each `fit` with this method
         if averaging.ends_training(self._engine):
             self._adopt_averages(list(var_list))
+
+    def _stock_wrapper(self) -> Any:
+        """Keras 3's loss scaler, if that is what calls this optimizer."""
+
+    def _warn_of_skips(self, wrapper: Any) -> None:
+        if tf.executing_eagerly():
+            if self._engine.watch is not None:
+                self._engine.watch.look()
+            if not self._in_own_wrapper:
+                loss_scale.warn_if_collapsed(wrapper)
 
     def _adopt_averages(self, variables: list[Any]) -> None:
         engine = self._engine
@@ -447,7 +492,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         if exporting and engine.is_traced:
             choice.warn_of_native_signatures()
         if exporting:  # a traced step captures these too
-            children |= {f"setting_{k}": v for k, v in enumerate(engine.setting_variables())}
+            children |= {f"setting_{k}": v for k, v in enumerate(engine.other_variables())}
         name = checkpoints.PREFIX + self._recipe.rule.family
         return children | {name: node.for_export if exporting else node}
 

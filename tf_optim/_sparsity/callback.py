@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import checks, compat
-from tf_optim._keras import loss_scale
+from tf_optim._keras.callbacks.base import OptimizerCallback
 from tf_optim._sparsity import functions
 from tf_optim._sparsity.blocks import Blocks, read
 from tf_optim._spec import grouping
@@ -31,12 +31,11 @@ Args:
     frequency: Updates from one pruning to the next.
     norm: How blocks are ranked: "max" or "l2".
     match: As for `Group`. Limits pruning to these among the gated variables.
+    optimizer: The one with the gates, if it is not `model.optimizer`.
 """
 
 
-class Pruning:
-    model: Any
-
+class Pruning(OptimizerCallback):
     def __init__(
         self,
         sparsity: float | Callable[[int], Any],
@@ -46,8 +45,9 @@ class Pruning:
         frequency: int = 100,
         norm: str = "max",
         match: Any = None,
+        optimizer: Any = None,
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer)
         compat.accept_tensor_logs(self)
         self._sparsity = sparsity if callable(sparsity) else _check_share(sparsity)
         self._begin = checks.integer("begin", begin, at_least=0)
@@ -60,14 +60,6 @@ class Pruning:
         self._members: list[Member] = []
         self._done: int | None = None  # only saves work: repeating a pruning changes nothing
 
-    @property
-    def _optimizer(self) -> Any:
-        return loss_scale.unwrapped(self.model.optimizer)
-
-    @property
-    def _engine(self) -> Engine:
-        return self._optimizer._engine
-
     def on_train_begin(self, logs: Any = None) -> None:
         self._members, self._done = [], None
 
@@ -75,7 +67,7 @@ class Pruning:
         # A checkpoint may have been written just before a pruning. Catching up waits until here,
         # because another callback may restore that checkpoint in its `on_train_begin`.
         if not self._members and self.model.built:
-            self._optimizer.build(self.model.trainable_variables)
+            self._build()
             if self._engine.built:
                 self._catch_up()
 

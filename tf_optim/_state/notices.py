@@ -2,7 +2,8 @@
 
 import collections
 import warnings
-from collections.abc import Sequence
+
+from tf_optim._base import spelling
 
 _HEADINGS = {
     "afresh": "These have no saved state, and start afresh: {}.",
@@ -28,17 +29,12 @@ class Notice:
 
     def give(self) -> None:
         parts = [
-            text.format(_listing(self.names[h])) for h, text in _HEADINGS.items() if self.names[h]
+            text.format(spelling.listing(self.names[h], _MOST_NAMES)) for h, text in _HEADINGS.items() if self.names[h]
         ]
         if parts:
             warnings.warn(
                 " ".join(["The optimizer's state is restored in part.", *parts]), stacklevel=2
             )
-
-
-def _listing(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(f"'{n}'" for n in names[:_MOST_NAMES]) + (f" and {more} more" * (more > 0))
 
 
 def skipping(reason: str) -> None:

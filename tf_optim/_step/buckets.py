@@ -14,6 +14,7 @@ from tf_optim._backends.choice import Choice
 from tf_optim._base import compat, views
 from tf_optim._rules.custom import CustomRule
 from tf_optim._rules.recipe import Recipe
+from tf_optim._spec import roles
 from tf_optim._spec.options import Options
 from tf_optim._state import ledger
 from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS, WEIGHT, Layout
@@ -32,6 +33,13 @@ def _dtype(layout: Layout) -> tf.DType:
     if layout.is_complex:
         return tf.complex64 if layout.dtype == tf.float32 else tf.complex128
     return layout.compute_dtype
+
+
+def _is_table(member: Member) -> bool:
+    """As opposed to a kernel or a bias, whose gradient is dense anyway."""
+    layout = member.layout
+    is_regularised = layout.skip_zero_rows and getattr(member.source, "regularizer", None)
+    return len(layout.shape) > 1 and bool(is_regularised or roles.is_embedding(layout.path))
 
 
 def backend_for(device: str, layout: Layout) -> Choice:
@@ -55,6 +63,7 @@ class Bucket:
         self.rounds_at_random = any(layout.rounds_at_random for layout in layouts)
         rule, options = self.terms.rule, self.terms.options
         self.batch = Batch(self.members, len(members), rule, options, first.variable.device)
+        self.lazy_tables = [m.row for m in members if m.layout.lazy and _is_table(m)]
         self.sources = [member.source for member in members]
         self._kinds = [x.shape for x in layouts], [x.dtype.as_datatype_enum for x in layouts]
         self._rounded = frozenset(

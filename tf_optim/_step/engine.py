@@ -28,9 +28,11 @@ from tf_optim._step import buckets, gradients, local_sums, step
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
+from tf_optim._step.oddities import Oddities
 from tf_optim._step.remembered import Remembered
 from tf_optim._step.terms import Memberships, Rulebook
 from tf_optim._step.turn import Clock, Turn
+from tf_optim._step.watch import Watch
 
 
 class Host(state.Maker, Protocol):
@@ -54,10 +56,11 @@ class Engine:
         self.buckets: list[Bucket] = []
         self.remembered: Remembered | None = None
         self.running = Running()
+        self.watch: Watch | None = None  # once built, except in a TensorFlow 1 graph
         self.choices: dict[int, Choice] = {}  # by bucket: that of its latest step, or its first
         self.lock = threading.RLock()
         self._places: dict[int, tuple[int, int]] = {}  # bucket and row, by the variable's id
-        self._reported_missing: set[int] = set()
+        self._oddities = Oddities()
         self._overflow_at_build = False
         self._listen()
 
@@ -119,9 +122,9 @@ class Engine:
                 if name not in self._state.shared:
                     self._state.create_shared(name, value)
 
-    def setting_variables(self) -> list[tf.Variable]:
-        """The variables that settings are read from, which are not part of the state."""
-        values = []
+    def other_variables(self) -> list[tf.Variable]:
+        """What a step reads or writes that is not part of the state."""
+        values = [*self.watch.variables] if self.watch else []
         for recipe in self.rulebook.recipes:
             values += [*map(recipe.get, recipe.names()), *recipe.variables.values()]
             values += [group.learning_rate for group in recipe.options.groups]
@@ -152,6 +155,8 @@ class Engine:
         chosen = None if match is None else match.selects([m.source for m in members], self.built)
         self.archive.forget(match)
         self._state.reset(None if chosen is None else [members[k] for k in sorted(chosen)])
+        if self.watch and match is None:
+            self.watch.reset()
 
     def set_lr_scale(self, match: Match, value: Any) -> None:
         members = self.settled().members if self.built else []
@@ -263,7 +268,11 @@ class Engine:
         ]
         made = [self._state.add_bucket(*zip(*rows, strict=True)) for rows in kinds.values()]
         self._state.enrol(member for members in made for member in members)
+        if self.watch is None and tf.executing_eagerly():
+            self.watch = Watch(self._state.shared[state.ITERATIONS])
         for members, choice in zip(made, chosen, strict=True):
+            if self.watch:
+                self.watch.add_bucket(members)
             number = len(self.buckets)
             self.choices[number] = choice
             self.buckets = [
@@ -341,10 +350,28 @@ class Engine:
         hooks: Hooks | None = None,
     ) -> None:
         """Takes gradients that are summed over the replicas, of variables that were admitted."""
-        shared = self.settled().shared
+        self.settled()
         replicas.check_context(self._state.members[0].variable)
         own = [bucket.local() for bucket in self.buckets]
         by_bucket = self._sorted_into_buckets(own, grads, variables)
+        self._oddities.dense_tables(own, by_bucket)
+        self._run(own, by_bucket, scaling, divisor, hooks, flushing=False)
+
+    def flush(self, hooks: Hooks | None) -> None:
+        """On one replica, makes an update from the micro-steps so far, if there are any."""
+        own = [bucket.local() for bucket in self.buckets]
+        self._run(own, [[None] * len(b.members) for b in own], None, 1.0, hooks, flushing=True)
+
+    def _run(
+        self,
+        own: Sequence[Bucket],
+        by_bucket: Sequence[Sequence[Any]],
+        scaling: LossScaling | None,
+        divisor: float,
+        hooks: Hooks | None,
+        flushing: bool,
+    ) -> None:
+        shared = self.settled().shared
         if replicas.is_bystander(self._state.members[0].variable):
             return
         self.archive.traced |= not tf.executing_eagerly()
@@ -357,9 +384,9 @@ class Engine:
         }
         counters = {name: views.local(shared[name]) for name in (state.ITERATIONS, *state.COUNTERS)}
         guarded = self.skips_nonfinite or scaling is not None
-        options, read = self.recipe.options, self.recipe.read
         common = step.Shared(
-            options, counters, tuners, guarded, scaling, divisor, hooks, self.running, read
+            *(self.recipe.options, counters, tuners, guarded, scaling, divisor, hooks),
+            *(self.running, self.recipe.read, self.watch, flushing),
         )
         # Threads take turns. Replicas must not, since a hook may wait for the others.
         with self.lock if replicas.count() == 1 else contextlib.nullcontext():
@@ -391,13 +418,7 @@ class Engine:
             raise ValueError(
                 f"No gradients provided for any variable: {[x.path for x in missing]}."
             )
-        if not self._reported_missing.issuperset(layout.index for layout in missing):
-            self._reported_missing.update(layout.index for layout in missing)
-            warnings.warn(
-                f"Gradients do not exist for variables {[layout.path for layout in missing]}, so "
-                "they are left as they are. Does the loss depend on them?",
-                stacklevel=4,
-            )
+        self._oddities.missing(missing)
         return by_bucket
 
     def next_turn(self, number: int) -> Turn:

@@ -77,11 +77,11 @@ def park_within_graph(member: Member, moves: Any) -> None:
     scalars.when(scalars.both(moves, scalars.equal(_entry(member, PARKED), 0)), park)
 
 
-def leave_within_step(member: Member) -> None:
+def leave_within_step(member: Member, live: Any) -> None:
     """`member` is the running replica's."""
 
     def leave() -> None:
         to_training_point(member)
         member.ledger.write(PARKED, {member.row: 0.0})
 
-    scalars.when(scalars.unequal(_entry(member, PARKED), 0), leave)
+    scalars.when(scalars.both(live, scalars.unequal(_entry(member, PARKED), 0)), leave)

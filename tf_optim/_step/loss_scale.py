@@ -1,6 +1,7 @@
 """The state and the policy of dynamic loss scaling."""
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,3 +81,20 @@ def judged(scaling: LossScaling, raw: Sequence[Any], summed: bool) -> LossScalin
     if not summed:
         (overflows,) = replicas.combine([overflows], [False])
     return scaling._replace(finite=tf.equal(overflows, 0))
+
+
+def warn_if_collapsed(wrapper: Any) -> None:
+    """A stock wrapper shows its optimizer no step that it skips, so its scale is the only sign."""
+    if getattr(wrapper, "dynamic", False):  # tf_keras's, which goes no lower than 1
+        scale = float(wrapper.loss_scale)
+        collapsed = scale == 1 < wrapper.initial_scale and not wrapper.dynamic_counter.numpy()
+    else:
+        scale = float(wrapper.dynamic_scale.numpy()) if hasattr(wrapper, "dynamic_scale") else 1.0
+        collapsed = scale < 2.0**-24
+    if collapsed:
+        warnings.warn(
+            f"Keras's LossScaleOptimizer has skipped so many steps that its scale is {scale:.2g}, "
+            "so some gradient is not finite at any scale. Wrap the optimizer in "
+            "`tf_optim.LossScaleOptimizer`, which names the variable.",
+            stacklevel=2,
+        )

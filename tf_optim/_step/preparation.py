@@ -16,8 +16,9 @@ def prepare(turn: Turn) -> None:
     if lag.is_lagging(turn.rule):
         for member, gradient in zip(turn.bucket.members, turn.gradients, strict=True):
             # The rule itself moves on from the average, but only where it reaches.
-            if gradient is not None and (member.layout.lazy or member.gate is not None):
-                lag.leave_within_step(member)
+            may_step = gradient is not None or member.layout.accumulates
+            if may_step and (member.layout.lazy or member.gate is not None):
+                lag.leave_within_step(member, gradient is not None or turn.live[member.row])
 
 
 def _seed_averages(turn: Turn) -> None:

@@ -1,14 +1,17 @@
 """An optimizer's state, as people read it."""
 
+import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from tf_optim._backends import hooks
 from tf_optim._spec import grouping
-from tf_optim._state import state
-from tf_optim._state.layout import ArraySpec
+from tf_optim._state import ledger, state
+from tf_optim._state.layout import GRADIENT_SUM, ArraySpec
 from tf_optim._state.member import Member
 from tf_optim._step import step
 from tf_optim._step.engine import Engine
@@ -89,19 +92,54 @@ def summary(engine: Engine, overridden: list[str]) -> str:
     return "\n".join([*lines, total])
 
 
+def micro_steps(engine: Engine) -> int:
+    """Since the latest update."""
+    return int(engine.settled().shared[state.MICRO_STEP].numpy())
+
+
+def gradient_norms(engine: Engine) -> dict[int, float]:
+    """By position."""
+    if not tf.executing_eagerly():
+        raise RuntimeError("`gradient_norms()` cannot be called in a `tf.function` or a graph.")
+    watch, count = engine.watch, micro_steps(engine)
+    if watch is None:
+        return {}
+    if not count or watch.streak or engine.recipe.options.sums_locally:
+        return watch.norms()
+    # The latest call was a micro-step, and those are not measured.
+    found = {}
+    for bucket in engine.buckets:
+        for row in np.flatnonzero(bucket.ledger.variables[ledger.MARKS].numpy()):
+            total = tf.cast(bucket.members[row].arrays[GRADIENT_SUM], tf.float64)
+            found[bucket.members[row].layout.index] = float(tf.norm(total)) / count
+    return dict(sorted(found.items()))
+
+
+def by_path(engine: Engine, values: dict[int, float]) -> dict[str, float]:
+    """Variables that share a path are told apart as "path", "path (2)" and so on."""
+    found, counts = {}, collections.Counter[str]()
+    for member in engine.state.members:
+        path = member.layout.path
+        counts[path] += 1
+        if member.layout.index in values:
+            found[path + f" ({counts[path]})" * (counts[path] > 1)] = values[member.layout.index]
+    return found
+
+
 def logs(engine: Engine) -> dict[str, float]:
     """What a callback adds to the logs of `fit`. A group's rate is its variables' largest."""
     shared, rulebook = engine.state.shared, engine.rulebook
     values = {name: float(shared[name].numpy()) for name in (state.GRAD_NORM, state.SKIPPED_STEPS)}
     if not engine.built:
         return values
-    rates = next_rates(engine)
-    for label in map(grouping.label_of, rulebook.groups):
-        own = [
-            rates[m.layout.index] for m in engine.state.members if label in m.layout.terms.labels
-        ]
+    rates, norms = next_rates(engine), engine.watch.norms() if engine.watch else {}
+    for group in rulebook.groups:
+        label = grouping.label_of(group)
+        own = [m.layout.index for m in engine.state.members if label in m.layout.terms.labels]
         if own:
-            values[f"learning_rate/{label}"] = max(own)
+            values[f"learning_rate/{label}"] = max(rates[k] for k in own)
+        if own and group.name:
+            values[f"grad_norm/{label}"] = math.hypot(*(norms.get(k, 0.0) for k in own))
     for number, recipe in reversed(list(enumerate(rulebook.recipes))):
         values |= recipe.rule.logs(step.read_tuner(recipe, engine.state.tuner(number)))
     return values

@@ -80,20 +80,21 @@ def _round(context: Context, name: str, value: tf.Tensor) -> tf.Tensor:
     ).round(value)
 
 
-def take_gradient(member: Member, gradient: tf.Tensor, action: Any) -> None:
+def take_gradient(member: Member, gradient: tf.Tensor | None, action: Any) -> None:
     """Keras's float8 layers pass a variable's next value as its gradient.
 
-    Those values are running maxima, so micro-steps combine by their maximum.
+    Those values are running maxima, so micro-steps combine by their maximum. A flush brings None.
     """
 
     def work() -> None:
-        value, updating = (
-            tf.cast(gradient, member.layout.compute_dtype),
-            scalars.equal(scalars.tensor(action), UPDATE),
-        )
+        value = member.arrays[GRADIENT_SUM] if gradient is None else gradient
+        value = tf.cast(value, member.layout.compute_dtype)
+        updating = scalars.equal(scalars.tensor(action), UPDATE)
         if member.layout.accumulates:
             value = tf.maximum(value, member.arrays[GRADIENT_SUM])
             member.arrays[GRADIENT_SUM].assign(tf.where(updating, tf.zeros_like(value), value))
+        if gradient is None:  # a layer that is frozen has passed nothing
+            updating &= tf.reduce_any(tf.not_equal(value, 0))
         storage.write(member.weight, tf.cast(value, member.layout.dtype), updating)
 
     scalars.when(scalars.unequal(action, SKIP), work)

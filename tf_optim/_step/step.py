@@ -25,6 +25,7 @@ from tf_optim._step.buckets import Bucket
 from tf_optim._step.inherited import Running
 from tf_optim._step.loss_scale import LossScaling
 from tf_optim._step.turn import Clock, Turn
+from tf_optim._step.watch import Watch, Writes
 
 
 class Shared(NamedTuple):
@@ -39,6 +40,8 @@ class Shared(NamedTuple):
     hooks: Hooks | None
     running: Running
     read: Callable[[str, tf.Tensor], Scalar]  # one of `options`, after so many updates
+    watch: Watch | None
+    flushing: bool  # the call brings no gradients, and closes the micro-steps so far
 
 
 class _Decision(NamedTuple):
@@ -77,20 +80,28 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
             for member, gradient in (
                 zip(bucket.members, own, strict=True) if bucket.takes_gradient else ()
             ):
-                if gradient is not None:
+                if gradient is not None or shared.flushing:
                     second_stage.take_gradient(member, gradient, decision.action)
-        _record(turns, decision, [scalars.read(each) for each in sums], shared)
+        applied = dict(zip((t for t in turns if t.takes_part), map(scalars.read, sums), strict=True))
+        _record(turns, decision, applied, known, shared)
 
 
 def _conditioning(shared: Shared, clock: Clock) -> tuple[Settings, Any]:
-    """The settings that measuring needs, and whether `norm_scale` lets the step go on."""
+    """The settings that measuring needs, and whether there is any reason to go on."""
     options, iterations = shared.options, clock.iterations
+    if shared.flushing:
+        taken = scalars.read(shared.counters[MICRO_STEP])
+        settings = Settings(
+            clip_value=options.bound("clipvalue") * _clips(shared),
+            micro_steps=scalars.maximum(taken, 1.0),
+        )
+        return settings, both(True, taken > 0)
     norm_scale = 1.0 if options.norm_scale is None else shared.read("norm_scale", iterations)
     divisor = shared.divisor * (shared.scaling.divisor if shared.scaling else 1.0)
     settings = Settings(
         gradient_scale=shared.read("grad_scale", iterations) * norm_scale / divisor,
         saturate=options.bound("saturate"),
-        clip_value=options.bound("clipvalue") if _clips(shared) else 0.0,
+        clip_value=options.bound("clipvalue") * _clips(shared),
     )
     if options.micro_steps > 1:
         settings = settings._replace(micro_steps=scalars.read(shared.counters[MICRO_STEP]) + 1)
@@ -172,7 +183,7 @@ def _accept(sums: list[tf.Tensor], total: Scalar, enabled: Any, shared: Shared) 
 
 def _is_closing(settings: Settings, shared: Shared) -> Any:
     count = shared.options.micro_steps
-    return count == 1 or both(True, settings.micro_steps >= count)
+    return count == 1 or shared.flushing or both(True, settings.micro_steps >= count)
 
 
 def _decide(
@@ -255,8 +266,14 @@ def _apply(made: dict[Turn, Call], shared: Shared) -> list[tf.Tensor]:
         return hooks_backend.apply(parts, shared.hooks, works)
 
 
-def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], shared: Shared) -> None:
-    counters = shared.counters
+def _record(
+    turns: list[Turn],
+    decision: _Decision,
+    applied: dict[Turn, Scalar],
+    measured: dict[Turn, Scalar],
+    shared: Shared,
+) -> None:
+    counters, sums = shared.counters, list(applied.values())
     has_run = tf.executing_eagerly() or _has_run(sums)  # a compiled caller may share any trace
     accepted = both(decision.accepted, has_run)
     updated = both(accepted, decision.closing)
@@ -266,27 +283,24 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
 
     amounts: list[tuple[tf.Variable, Any]] = []
 
-    def on_update(variable: tf.Variable, value: Scalar) -> None:
-        if updated is not False:
-            kept = value if updated is True else select(updated, value, scalars.read(variable))
-            writes.append((variable, kept))
-
     def add(name: str, condition: Any) -> None:
         if condition is not False:
             amount = 1 if condition is True else tf.cast(condition, counters[name].dtype)
             amounts.append((counters[name], amount))
 
     add(ITERATIONS, updated)
-    if decision.accepted is not True:
-        add(SKIPPED_STEPS, ~accepted if isinstance(accepted, tf.Tensor) else not accepted)
+    skipped = False if decision.accepted is True or shared.flushing else scalars.negated(accepted)
+    add(SKIPPED_STEPS, skipped)
     if shared.options.micro_steps > 1:
         taken = scalars.read(counters[MICRO_STEP]) + select(accepted, 1.0, 0.0)
         writes.append((counters[MICRO_STEP], select(updated, 0.0, taken)))
-    on_update(counters[GRAD_NORM], _total(sums)[calls.SQUARES] ** 0.5)
+    norm = _total(sums)[calls.SQUARES] ** 0.5
+    writes += scalars.write_if(updated, counters[GRAD_NORM], norm)
+    writes += _watched(applied | measured, norm, updated, skipped, shared)
     for recipe, tuner in shared.tuners.items():
         tuned = next((turn.tuned for turn in turns if turn.bucket.terms.recipe == recipe), {})
         for name in tuner.keys() & tuned.keys():
-            on_update(tuner[name], tuned[name])
+            writes += scalars.write_if(updated, tuner[name], tuned[name])
     dynamic = shared.scaling and shared.scaling.dynamic
     if dynamic and not replicas.is_bystander(dynamic.scale):
         writes += dynamic.after(scalars.tensor(decision.finite, tf.bool))
@@ -295,6 +309,24 @@ def _record(turns: list[Turn], decision: _Decision, sums: list[tf.Tensor], share
         variable.assign_add(amount, read_value=False)
     for (variable, _), value in zip(writes, values[len(amounts) :], strict=True):
         scalars.assign(variable, value)
+    if shared.watch is not None and _may_skip(shared):
+        shared.watch.listen()
+
+
+def _may_skip(shared: Shared) -> bool:
+    return not shared.flushing and (shared.guarded or shared.options.norm_scale is not None)
+
+
+def _watched(
+    sums: dict[Turn, Scalar], norm: Scalar, updated: Any, skipped: Any, shared: Shared
+) -> Writes:
+    watch, seen = shared.watch, {turn.bucket: (table, turn.live) for turn, table in sums.items()}
+    if watch is None:
+        return []
+    # A micro-step need not measure anything.
+    due = shared.options.micro_steps == 1 or scalars.either(updated, skipped)
+    writes = watch.after_norms(seen, due) + watch.after_update(norm, updated)
+    return writes + watch.after_verdict(seen, skipped) if _may_skip(shared) else writes
 
 
 def _condensed(pairs: list[tuple[tf.Variable, Scalar]], turns: list[Turn]) -> list[Scalar]:

@@ -87,6 +87,10 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         else:
             super().__setattr__(name, value)
 
+    def _stock_wrapper(self) -> Any:
+        stock = keras.optimizers.LossScaleOptimizer
+        return next((own for _, own in compat.callers(4) if isinstance(own, stock)), None)
+
     def _own_name(self) -> str:
         return self.name
 

@@ -2,16 +2,18 @@
 
 import keras
 
-from tf_optim._keras import callbacks as _shared
+from tf_optim._keras.callbacks import logger as _logger
+from tf_optim._keras.callbacks import swap as _swap
 
 __all__ = ["OptimizerLogger", "SwapEMAWeights"]
 
 
-class OptimizerLogger(_shared.OptimizerLogger, keras.callbacks.Callback):
-    __doc__ = _shared.OptimizerLogger.__doc__
+class OptimizerLogger(_logger.OptimizerLogger, keras.callbacks.Callback):
+    __doc__ = _logger.OptimizerLogger.__doc__
     _writers = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
 
 
-class SwapEMAWeights(_shared.SwapEMAWeights, keras.callbacks.Callback):
-    __doc__ = _shared.SwapEMAWeights.__doc__
+class SwapEMAWeights(_swap.SwapEMAWeights, keras.callbacks.Callback):
+    __doc__ = _swap.SwapEMAWeights.__doc__
     _fit_finalizes = True
+    _stopper = keras.callbacks.EarlyStopping

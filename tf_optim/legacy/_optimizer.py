@@ -231,8 +231,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
             def run() -> None:
                 self._run_step(*step)
-                if shown is not counter:
-                    views.local(shown).assign(views.local(counter))
+                self._show_count()
 
             op = self._as_op(run, variables)
         if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -240,6 +239,10 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if shown is not counter and not tf.executing_eagerly():
             return replicas.shared_op()  # like the other branch of the stock wrapper's `cond`
         return shown
+
+    def _show_count(self) -> None:
+        if self._shown_iterations is not None:
+            views.local(self._shown_iterations).assign(views.local(self._update_counter()))
 
     def _aggregated(self, grads: Sequence[Any], variables: Sequence[Any]) -> tuple[Any, Any]:
         pairs = list(zip(grads, variables, strict=True))

@@ -20,7 +20,10 @@ _RATE_KEYS = ("learning_rate", "lr_factor")
 
 
 def load_config(
-    path_or_dict: str | os.PathLike[str] | Mapping[str, Any], *, front_end: str | None = None
+    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    *,
+    front_end: str | None = None,
+    **overrides: Any,
 ) -> Any:
     """Builds an optimizer from a YAML or JSON file, or from a dict of the same form.
 
@@ -36,8 +39,10 @@ def load_config(
     A config is only data: it cannot import or run anything.
 
     Args:
-        path_or_dict: A file that ends in ".json" is read as JSON, and any other as YAML.
+        source: A path or a dict; its keyword may also be `path_or_dict`. A file that ends in
+            ".json" is read as JSON, and any other as YAML.
         front_end: "keras3" or "legacy". None follows `tf.keras`.
+        **overrides: Each adds a top-level key, or replaces it whole: `learning_rate=3e-4`.
 
     Returns:
         The optimizer, inside a `LossScaleOptimizer` if the config has `loss_scale`.
@@ -47,14 +52,13 @@ def load_config(
         ValueError: Anything else. The message names the file and the key.
     """
     package = front_ends.named(front_end)
-    if isinstance(path_or_dict, Mapping):
-        with sections.located("config"):
-            return _build(package, path_or_dict)
-    if not isinstance(path_or_dict, str | os.PathLike):
-        raise ValueError(f"`load_config` takes a path or a dict. Received: {path_or_dict!r:.200}")
-    path = os.fsdecode(path_or_dict)
-    with sections.located(path):
-        return _build(package, files.read(os.path.expanduser(path)))
+    source = overrides.pop("path_or_dict", None) if source is None else source
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise ValueError(f"`load_config` takes a path or a dict. Received: {source!r:.200}")
+    place = "config" if isinstance(source, Mapping) else os.fsdecode(source)
+    with sections.located(place + " with its overrides" * bool(overrides)):
+        tree = source if isinstance(source, Mapping) else files.read(os.path.expanduser(place))
+        return _build(package, sections.mapping(tree or {}) | overrides if overrides else tree)
 
 
 def _build(package: types.ModuleType, tree: Any) -> Any:

@@ -8,13 +8,17 @@ import json
 import pathlib
 from typing import Any
 
+import numpy as np
+
 import tf_optim
 from tf_optim._base import checks
 from tf_optim._keras import loss_scale
 from tf_optim._spec import grouping
+from tf_optim._tools import figures
 from tf_optim._tools.demo import DEFAULT_STEPS, output
 
 _OVERRIDES = ("seed", "state_dtype", "backend")  # flags that are also settings of the optimizer
+_SPARSITY = 0.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an optimizer to use in place of AdamW; --seed, --state-dtype and --backend change it",
     )
     add(
+        "--sparsity",
+        type=float,
+        metavar="SHARE",
+        help=f"of the blocks to prune, if the config gives any variable a gate ({_SPARSITY})",
+    )
+    add(
         "--output",
         type=pathlib.Path,
         default=pathlib.Path("demo_output"),
@@ -51,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
     steps = checks.integer("--steps", args.steps, at_least=1)
     corpus = data.load_corpus(args.text)
-    figure = plots.new_figure()
+    figure = figures.new()
     optimizer = (
         tf_optim.load_config(args.config) if args.config else training.default_optimizer(steps)
     )
@@ -63,13 +73,17 @@ def run(args: argparse.Namespace) -> int:
         optimizer.build(model.trainable_variables)
     except RuntimeError as error:  # the native backend was asked for, and is not there
         raise ValueError(str(error)) from error
+    gates = _gates(optimizer)
+    if args.sparsity is not None and not gates:
+        raise ValueError("--sparsity needs a --config in which a group has `gate_block`.")
+    callbacks = [_pruning(optimizer, steps, args.sparsity)] if gates else []
     output.prepare(args.output)
 
     sizes = f"{len(corpus.training):,} bytes to train on, {len(corpus.held_out):,} held out"
     print(f"Text: {corpus.name}, {sizes}")
     summary = optimizer.summary(print_fn=lambda _: None)
     print(f"{type(loss_scale.unwrapped(optimizer)).__name__}: {summary.splitlines()[-1]}")
-    curves = training.train(model, optimizer, corpus, steps, optimizer.seed)
+    curves = training.train(model, optimizer, corpus, steps, optimizer.seed, callbacks=callbacks)
 
     def write(folder: pathlib.Path) -> None:
         _export(model, folder / "saved_model")
@@ -79,9 +93,30 @@ def run(args: argparse.Namespace) -> int:
 
     folder = output.write_run(args.output, write)
     print(f"Held-out loss: {curves.held_out[-1]:.3f} nats per byte")
+    if gates:
+        closed = np.concatenate([gate.numpy().ravel() == 0 for gate in gates])
+        print(f"Sparsity: {closed.mean():.1%} of {closed.size:,} blocks are closed")
     print(f"Backend: {optimizer.active_backend}")
     print(f"Wrote {folder}: {', '.join(sorted(path.name for path in folder.iterdir()))}")
     return 0
+
+
+def _gates(optimizer: Any) -> list[Any]:
+    members = loss_scale.unwrapped(optimizer)._engine.state.members
+    return [member.gate for member in members if member.gate is not None]
+
+
+def _pruning(optimizer: Any, steps: int, sparsity: float | None) -> Any:
+    """From a third of the run to two thirds, so that the remaining blocks have time to adapt."""
+    share = _SPARSITY if sparsity is None else sparsity
+    third = steps // (optimizer.gradient_accumulation_steps or 1) // 3
+    return tf_optim.sparsity.Pruning(
+        checks.number("--sparsity", share, at_least=0, at_most=1),
+        begin=third,
+        end=2 * third,
+        frequency=max(third // 20, 1),
+        norm="l2",
+    )
 
 
 def _export(model: Any, path: pathlib.Path) -> None:

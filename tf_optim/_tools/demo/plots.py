@@ -1,4 +1,4 @@
-"""Figures, drawn without pyplot so that they need no display."""
+"""The plot of a run's losses."""
 
 import pathlib
 from typing import Any
@@ -6,14 +6,6 @@ from typing import Any
 from tf_optim._tools.demo.training import Curves
 
 LOSS_LABEL = "loss (nats per byte)"
-
-
-def new_figure(width: float = 6.4, height: float = 4.0) -> Any:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise ValueError("The plot needs matplotlib: `pip install matplotlib`.") from None
-    return Figure(figsize=(width, height), dpi=100, layout="constrained")
 
 
 def save_losses(figure: Any, curves: Curves, path: pathlib.Path) -> None:

@@ -1,0 +1,1 @@
+"""Callbacks for `fit`, without a Keras base class."""
