@@ -22,7 +22,7 @@ import tensorflow as tf
 
 from tf_optim import keras3
 from tf_optim._tools import figures
-from tf_optim._tools.demo import data, output, plots
+from tf_optim._tools.demo import data, output
 from tf_optim._tools.demo.model import build_model
 
 FIRST_RATE, MAX_DOUBLINGS = 4e-3, 4  # where the search for a rate starts, and how far it goes

@@ -1,14 +1,21 @@
 """Fine-tunes distilgpt2 on Python's language reference, and exports the averaged weights.
 
-It uses layer-wise decay of the rate, no weight decay on biases and norms, global clipping and a
-moving average. The model is downloaded on first use.
+It first trains a head, the last block and the final norm. It then unfreezes the rest, and goes on
+with the same optimizer. It uses layer-wise decay of the rate, no weight decay on biases and norms,
+global clipping and a moving average. The model is downloaded on first use.
 
     pip install 'keras-hub==0.32.*' 'keras<3.16' 'tokenizers<1' huggingface_hub safetensors
     python examples/finetune_distilgpt2.py --state-dtype int8 --export distilgpt2_export
     python examples/finetune_distilgpt2.py --stock --layer-decay 1
+
+A run that is stopped and resumed prints the same digest of its weights as an unbroken one:
+
+    python examples/finetune_distilgpt2.py --checkpoint run.weights.h5 --stop-at 20
+    python examples/finetune_distilgpt2.py --checkpoint run.weights.h5
 """
 
 import argparse
+import hashlib
 import json
 import pathlib
 import resource
@@ -65,52 +72,104 @@ def make_batches(steps: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 class Recorder(keras.callbacks.Callback):
-    """Keeps each step's time and loss. Keras logs the mean loss so far."""
+    """Keeps each step's time and loss."""
 
     def __init__(self) -> None:
         super().__init__()
         self.seconds: list[float] = []
         self.losses: list[float] = []
-        self._last = time.perf_counter()
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.model.reset_metrics()  # Keras logs the mean loss so far
+        self._started = time.perf_counter()
 
     def on_train_batch_end(self, batch: int, logs: dict[str, Any]) -> None:
-        self.losses.append(float(logs["loss"]) * (batch + 1) - sum(self.losses))
-        now = time.perf_counter()
-        self.seconds.append(now - self._last)
-        self._last = now
+        self.losses.append(float(logs["loss"]))
+        self.seconds.append(time.perf_counter() - self._started)
 
 
-def main() -> None:
+class SaveAndExit(keras.callbacks.Callback):
+    """Saves within `fit`, whose end would put the average in place of the training weights."""
+
+    def __init__(self, path: pathlib.Path, step: int) -> None:
+        super().__init__()
+        self._path, self._step = path, step
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if int(self.model.optimizer.iterations) == self._step:
+            self.model.save_weights(self._path)
+            print(f"\nSaved step {self._step} to {self._path}")
+            raise SystemExit
+
+
+def unfreeze(model: Any, optimizer: Any, head_only: bool) -> None:
+    backbone = model.backbone
+    for layer in (backbone.token_embedding, backbone.position_embedding):
+        layer.trainable = not head_only
+    for layer in backbone.transformer_layers[:-1]:
+        layer.trainable = not head_only
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[])
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=30, help="of which a third train the head")
     parser.add_argument("--layer-decay", type=float, default=0.8, help="1 turns it off")
     parser.add_argument("--state-dtype", default="float32", choices=["float32", "bfloat16", "int8"])
     parser.add_argument("--stock", action="store_true", help="use Keras's AdamW")
     parser.add_argument("--export", type=pathlib.Path, help="a new folder for the SavedModel")
     parser.add_argument("--report", type=pathlib.Path, help="a file for times and losses, as JSON")
+    parser.add_argument("--checkpoint", type=pathlib.Path, help="a .weights.h5 to resume from")
+    parser.add_argument("--stop-at", type=int, help="save the checkpoint at this step, and exit")
     args = parser.parse_args()
+    if args.checkpoint and (args.stock or not args.checkpoint.name.endswith(".weights.h5")):
+        parser.error("--checkpoint must end in .weights.h5, and does not go with --stock")
+    if args.stop_at is not None and not (args.checkpoint and 0 < args.stop_at < args.steps):
+        parser.error("--stop-at must be between 0 and --steps, and needs --checkpoint")
+    if args.checkpoint and args.stop_at is None and not args.checkpoint.exists():
+        parser.error(f"'{args.checkpoint}' does not exist")
     if args.stock and (args.layer_decay != 1 or args.state_dtype != "float32"):
         parser.error("Keras's AdamW needs --layer-decay 1 and float32 state")
     if args.steps < 2:
         parser.error("--steps must be at least 2")
     if args.export and args.export.exists():
         parser.error(f"'{args.export}' exists already")
+    return args
 
-    keras.utils.set_random_seed(0)
-    model = keras_hub.models.GPT2CausalLM.from_preset(f"hf://{MODEL}", preprocessor=None)
-    if args.stock:
-        optimizer = make_stock_optimizer()
-    else:
-        optimizer = make_optimizer(model.backbone, args.layer_decay, args.state_dtype)
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[])
+
+def main() -> None:
+    args = parse_arguments()
+    # Keras does not save the seeds of dropout, so a run that has any cannot resume exactly.
+    backbone = keras_hub.models.GPT2Backbone.from_preset(f"hf://{MODEL}", dropout=0.0)
+    model = keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
+    optimizer, done = make_optimizer(backbone, args.layer_decay, args.state_dtype), 0
+    if args.checkpoint and args.checkpoint.exists():
+        unfreeze(model, optimizer, head_only=False)
+        model.load_weights(args.checkpoint)
+        done = int(optimizer.iterations)
+
     inputs, targets = make_batches(args.steps)
     recorder = Recorder()
-    model.fit(inputs, targets, batch_size=BATCH_SIZE, shuffle=False, callbacks=[recorder])
+    stop = [SaveAndExit(args.checkpoint, args.stop_at)] if args.stop_at else []
+    for end, head_only in ((args.steps // 3, True), (args.steps, False)):
+        if done < end:
+            # Keras's optimizers take no new variables, so each stage needs its own.
+            unfreeze(model, make_stock_optimizer() if args.stock else optimizer, head_only)
+            rows, first = slice(done * BATCH_SIZE, end * BATCH_SIZE), len(recorder.seconds)
+            x, callbacks = {name: value[rows] for name, value in inputs.items()}, [*stop, recorder]
+            model.fit(x, targets[rows], batch_size=BATCH_SIZE, shuffle=False, callbacks=callbacks)
+            done = end
+    if not recorder.seconds:
+        raise SystemExit(f"The checkpoint is at step {done}, so --steps must be more.")
 
+    digest = hashlib.sha256()
+    for weights in model.get_weights():
+        digest.update(weights.tobytes())
+    print(f"Digest of the weights: {digest.hexdigest()[:16]}")
     report = {
-        "first_step_seconds": recorder.seconds[0],
-        "step_seconds": statistics.median(recorder.seconds[1:]),
+        "first_step_seconds": recorder.seconds[first],
+        "step_seconds": statistics.median(recorder.seconds[first + 1 :] or recorder.seconds[-1:]),
         "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
     }
     print(", ".join(f"{name}: {value:.2f}" for name, value in report.items()))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import tf_optim
 from tests import training as models
+from tests.harness import needs_keras3, warnings_of
 
 every_wrapper = pytest.mark.parametrize("wrapper", [None, "stock", "ours"])
 
@@ -245,3 +246,107 @@ def test_rate_callbacks_halve_every_step_and_keep_the_multipliers(front_end, ker
         model.fit(np.zeros((1, 1)), np.zeros(1), epochs=4, callbacks=[callback, epochs], verbose=0)
         steps = -np.diff([np.concatenate(weights[1::2]) for weights in epochs.seen], axis=0)
         np.testing.assert_allclose(steps * 4, np.outer([0.5, 0.5, 0.25], [0.1, 1]), rtol=1e-5)
+
+
+def test_the_largest_norm_is_that_of_the_epochs_worst_batch(front_end, keras):
+    groups = [tf_optim.Group("head", name="top"), tf_optim.Group("body|table", name="rest")]
+    model = models.compiled(keras, front_end.Adam(1e-3, groups=groups), steps_per_execution=2)
+    ids, targets = models.make_data(4)
+    targets[0] = 1e6
+    loss = keras.losses.MeanSquaredError()
+    with tf.GradientTape() as tape:
+        value = loss(targets[: models.BATCH], model(ids[: models.BATCH]))
+    gradients = map(tf.convert_to_tensor, tape.gradient(value, model.trainable_variables))
+    spike, logger = tf.linalg.global_norm(list(gradients)), front_end.callbacks.OptimizerLogger()
+
+    options = {"batch_size": models.BATCH, "shuffle": False, "verbose": 0, "callbacks": [logger]}
+    logs = model.fit(ids, targets, **options).history
+    assert logs["grad_norm_max"] == [pytest.approx(float(spike), rel=1e-5)]
+    assert logs["grad_norm"][0] < 100 < spike
+    whole = np.hypot(logs["grad_norm/top"], logs["grad_norm/rest"])
+    np.testing.assert_allclose(whole, logs["grad_norm"], rtol=1e-6)
+    assert 0 < models.fit(model, callbacks=[logger])["grad_norm_max"][0] < 100
+
+
+def test_steps_reach_event_files_and_each_epoch_warns_of_its_skips(front_end, keras, tmp_path):
+    rate = keras.optimizers.schedules.ExponentialDecay(0.5**6, 1, 0.5)
+    model = models.compiled(keras, front_end.SGD(rate, global_clipnorm=1.0))
+    ids, targets = models.make_data(4)
+    targets[0] = np.nan
+    logger = front_end.callbacks.OptimizerLogger(log_dir=tmp_path, update_freq=2)
+    with warnings_of("skipped") as texts:
+        options = {"batch_size": models.BATCH, "shuffle": False, "verbose": 0, "epochs": 2}
+        logs = model.fit(ids, targets, callbacks=[logger], **options).history
+    assert texts == [f"In epoch {k}, the optimizer skipped 1 steps." for k in (1, 2)]
+
+    found = {}
+    for record in tf.data.TFRecordDataset(list(map(str, tmp_path.iterdir()))):
+        event = tf.compat.v1.Event.FromString(record.numpy())
+        for value in event.summary.value:
+            found.setdefault(value.tag, {})[event.step] = value.simple_value
+    assert found["skipped_steps"] == {2: 1, 4: 1, 6: 2, 8: 2}
+    assert found["learning_rate"] == {2: 0.5**7, 4: 0.5**9, 6: 0.5**10, 8: 0.5**12}
+    assert [found["grad_norm"][4], found["grad_norm"][8]] == logs["grad_norm"]
+
+
+@pytest.mark.parametrize("stopper_first", [False, True])
+def test_early_stopping_restores_the_average_that_scored_best(front_end, keras, stopper_first):
+    model = models.compiled(keras, front_end.SGD(0.3, use_ema=True, ema_momentum=0.8))
+    ids, targets = models.make_data(4)
+    stopper = keras.callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+    callbacks = [front_end.callbacks.SwapEMAWeights(), stopper][:: -1 if stopper_first else 1]
+    losses = models.fit(model, epochs=30, validation_data=(ids, -targets), callbacks=callbacks)
+    assert losses["val_loss"][-1] > 1.01 * min(losses["val_loss"])
+    assert model.evaluate(ids, -targets, verbose=0) == pytest.approx(min(losses["val_loss"]))
+    assert "on_epoch_end" not in vars(stopper)
+
+
+def test_a_model_with_two_optimizers_names_one_to_each_callback(front_end, keras):
+    inner = models.make_model(keras, width=16)
+    table, rest = inner.trainable_variables[:1], inner.trainable_variables[1:]
+    first = front_end.SGD(0.5, use_ema=True)
+    second = front_end.Adam(0.25, groups=[tf_optim.Group("body/kernel", gate_block=(8, 5))])
+
+    class Pair(keras.Model):
+        def call(self, ids):
+            return self.inner(ids)
+
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.square(inner(data[0]) - data[1]))
+            for optimizer, own, gradients in zip(
+                (first, second), (table, rest), tape.gradient(loss, [table, rest]), strict=True
+            ):
+                optimizer.apply_gradients(zip(gradients, own, strict=True))
+            return {"loss": loss}
+
+    model = Pair()
+    model.inner = inner
+    model.compile()
+    with pytest.raises(ValueError, match="`optimizer=`"):
+        models.fit(model, callbacks=[front_end.callbacks.OptimizerLogger()])
+    callbacks = [
+        front_end.callbacks.OptimizerLogger(first),
+        front_end.callbacks.OptimizerLogger(optimizer=second),
+        front_end.callbacks.SwapEMAWeights(optimizer=first),
+        front_end.sparsity.Pruning(0.5, optimizer=second),
+    ]
+    logs = models.fit(model, callbacks=callbacks)
+    assert (logs["learning_rate"], logs["optimizer_2/learning_rate"]) == ([0.5], [0.25])
+    assert logs["sparsity"] == [0.5]
+    np.testing.assert_array_equal(table[0].numpy(), first.read_state(table[0])["average"])
+    assert (len(first.gradient_norms()), len(second.gradient_norms())) == (1, 4)
+
+
+@needs_keras3
+def test_the_logger_takes_one_optimizer_of_a_multi_optimizer():
+    import keras
+
+    if not hasattr(keras.optimizers, "MultiOptimizer"):
+        pytest.skip("needs a newer Keras")
+    head, rest = tf_optim.keras3.SGD(0.5**3), tf_optim.keras3.Adam(0.5**8)
+    model = models.compiled(
+        keras, keras.optimizers.MultiOptimizer(lambda v: head if "head" in v.path else rest)
+    )
+    logs = models.fit(model, callbacks=[tf_optim.keras3.callbacks.OptimizerLogger(head)])
+    assert logs["grad_norm"] == [pytest.approx(np.hypot(*head.gradient_norms().values()))]

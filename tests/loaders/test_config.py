@@ -233,3 +233,21 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
         assert "lazy" not in row_of(summary, matrix)
     else:
         assert type(optimizer).__name__ == "YellowFin"
+
+
+def test_overrides_replace_and_add_keys(front, keras, tmp_path):
+    path = tmp_path / "adam.yaml"
+    path.write_text("optimizer: Adam\nlearning_rate: 0.5\nbeta_1: 0.75\nglobal_clipnorm: 1\n")
+    rate = keras.optimizers.schedules.CosineDecay(0.25, 10)
+    changes = {"optimizer": "AdamW", "state_dtype": "int8", "global_clipnorm": None}
+    groups = [tf_optim.Group("bias", weight_decay=0)]
+    made = tf_optim.load_config(path, front_end=front, learning_rate=rate, groups=groups, **changes)
+    assert (type(made).__name__, made.state_dtype, made.global_clipnorm) == (*changes.values(),)
+    assert made.get_config()["learning_rate"]["config"]["initial_learning_rate"] == 0.25
+    assert (float(made.beta_1), len(made.groups)) == (0.75, 1)
+    with pytest.raises(ValueError, match="adam.yaml with its overrides: Unknown key `lr`"):
+        tf_optim.load_config(path, lr=0.1)
+
+    source = {"optimizer": "SGD"}
+    assert float(tf_optim.load_config(path_or_dict=source, learning_rate=0.5).learning_rate) == 0.5
+    assert source == {"optimizer": "SGD"}

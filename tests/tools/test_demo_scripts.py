@@ -49,3 +49,8 @@ def test_state_quality(run, tmp_path):
 def test_large_table(run):
     printed = run("benchmarks/large_table.py", "--rows", 250_000, "--width", 8, "--rounds", 1)
     assert "| row-wise | 1 |" in printed and "| lazy | 8 |" in printed
+
+
+def test_examples_use_public_names_only():
+    for path in (ROOT / "examples").glob("*.py"):
+        assert not re.search(r"tf_optim\S*(\.| import )_[a-z]|optimizer\._", path.read_text()), path

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.harness import ROOT
 from tf_optim._base import views
 from tf_optim._tools.cli.main import main
 from tf_optim._tools.demo import data, output
@@ -45,6 +46,17 @@ def test_it_trains_and_exports(text, tmp_path, capsys):
     reported = json.loads((folder / "losses.json").read_text())["held_out"][-1]
     assert np.mean(losses) == pytest.approx(reported, rel=1e-4)
     assert reported < np.log(256) / 2
+
+
+def test_a_config_with_gates_prunes_within_the_run(text, tmp_path, capsys):
+    config = ROOT / "configs" / "block_pruning.yaml"
+    assert train("--text", text, "--output", tmp_path, "--config", config, "--steps", 4) == 0
+    assert "Sparsity: 50.0% of 1,536 blocks" in capsys.readouterr().out
+    exported = tf.saved_model.load(str(tmp_path / "run_1" / "saved_model"))
+    kernels = [v.numpy() for v in exported.variables if v.shape == (128, 512)]
+    assert [np.mean(kernel == 0) for kernel in kernels] == [0.5, 0.5]
+    assert train("--text", text, "--output", tmp_path, "--sparsity", 0.5) != 0
+    assert "`gate_block`" in capsys.readouterr().err
 
 
 def test_a_config_under_tf_keras(text, tmp_path):

@@ -13,7 +13,6 @@ from tf_optim._spec import grouping
 from tf_optim._state.layout import AVERAGE
 from tf_optim._state.member import Member
 from tf_optim._state.state import ITERATIONS
-from tf_optim._step.engine import Engine
 
 DOC = """Closes the weakest blocks of each gated variable, and sets them to zero.
 

@@ -29,7 +29,9 @@ class Notice:
 
     def give(self) -> None:
         parts = [
-            text.format(spelling.listing(self.names[h], _MOST_NAMES)) for h, text in _HEADINGS.items() if self.names[h]
+            text.format(spelling.listing(self.names[h], _MOST_NAMES))
+            for h, text in _HEADINGS.items()
+            if self.names[h]
         ]
         if parts:
             warnings.warn(

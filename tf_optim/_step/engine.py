@@ -6,7 +6,6 @@ import dataclasses
 import itertools
 import operator
 import threading
-import warnings
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 

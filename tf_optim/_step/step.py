@@ -82,7 +82,9 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
             ):
                 if gradient is not None or shared.flushing:
                     second_stage.take_gradient(member, gradient, decision.action)
-        applied = dict(zip((t for t in turns if t.takes_part), map(scalars.read, sums), strict=True))
+        applied = dict(
+            zip((t for t in turns if t.takes_part), map(scalars.read, sums), strict=True)
+        )
         _record(turns, decision, applied, known, shared)
 
 
@@ -122,7 +124,9 @@ def _measure(
 ) -> dict[Turn, tf.Tensor]:
     def measure() -> dict[Turn, tf.Tensor]:
         return {
-            turn: _on_device(turn, "measure", Call(clipping.own(turn, settings), (), turn.live, turn.staged))
+            turn: _on_device(
+                turn, "measure", Call(clipping.own(turn, settings), (), turn.live, turn.staged)
+            )
             for turn in _to_measure(turns, shared)
         }
 

@@ -115,8 +115,8 @@ def find_learning_rate(
         raise ValueError("`find_learning_rate` needs a model that is compiled with an optimizer.")
     optimizer, keras = getattr(outer, "inner_optimizer", outer), front_ends.keras_of(model)
     steps = checks.integer("steps", steps, at_least=_FIRST_IGNORED + _LAST_IGNORED + 2)
-    start = checks.number("start", _own_rate(optimizer) if start is None else start, above=0)
-    end = checks.number("end", end, above=start)
+    low = checks.number("start", _own_rate(optimizer) if start is None else start, above=0)
+    end = checks.number("end", end, above=low)
     data = {"x": x, "y": y, "batch_size": batch_size, "sample_weight": sample_weight, "verbose": 0}
     if not model.built:  # its first weights must be known, to be put back
         model.evaluate(**data, steps=1)
@@ -126,9 +126,9 @@ def find_learning_rate(
     class Ramp(keras.optimizers.schedules.LearningRateSchedule):  # type: ignore[name-defined]
         def __call__(self, step: Any) -> tf.Tensor:
             progress = (tf.cast(step, tf.float64) - first) / (steps - 1)
-            return tf.cast(start * tf.exp(math.log(end / start) * progress), tf.float32)
+            return tf.cast(low * tf.exp(math.log(end / low) * progress), tf.float32)
 
-    rates = np.geomspace(start, end, steps).tolist()
+    rates = np.geomspace(low, end, steps).tolist()
     recorder = type("Recorder", (_Recorder, keras.callbacks.Callback), {})(
         found, rates, optimizer, keras.utils.Progbar(steps, verbose=int(bool(verbose)))
     )

@@ -80,7 +80,10 @@ class OptimizerLogger(OptimizerCallback):
 
     def on_train_begin(self, logs: Logs = None) -> None:
         loss_scale.unwrapped(self._outer)
-        if self._log_dir is not None and self.model.distribute_strategy.extended.should_save_summary:
+        if (
+            self._log_dir is not None
+            and self.model.distribute_strategy.extended.should_save_summary
+        ):
             self._writer = tf.summary.create_file_writer(self._log_dir)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
