@@ -116,6 +116,30 @@ def test_kinds_of_tensors():
     assert compat.kinds_of([np.zeros(2)]) is None
 
 
+def test_a_hook_runs_before_each_call():
+    calls = []
+
+    @tf.function(jit_compile=True)
+    def double(x):
+        compat.before_each_call(0, lambda: calls.append(1))
+        return 2 * x
+
+    double(tf.ones([]))
+    count = len(calls)
+    assert float(double(tf.ones([]))) == 2 and len(calls) == count + 1 > 1
+
+
+def test_what_a_stock_optimizer_holds(keras):
+    schedule = keras.optimizers.schedules.CosineDecay(1.0, 2)
+    for family in filter(
+        None, (keras.optimizers, hasattr(keras, "dtensor") and keras.optimizers.legacy)
+    ):
+        optimizer = family.SGD(schedule)
+        assert compat.rate_as_given(optimizer) is schedule
+        assert compat.is_part_of_an_optimizer(optimizer)
+    assert not compat.is_part_of_an_optimizer(keras.layers.Dense(1))
+
+
 def test_a_handle_is_captured_at_each_call():
     current = [tf.Variable(1.0)]
 

@@ -245,7 +245,7 @@ def test_overrides_replace_and_add_keys(front, keras, tmp_path):
     assert (type(made).__name__, made.state_dtype, made.global_clipnorm) == (*changes.values(),)
     assert made.get_config()["learning_rate"]["config"]["initial_learning_rate"] == 0.25
     assert (float(made.beta_1), len(made.groups)) == (0.75, 1)
-    with pytest.raises(ValueError, match="adam.yaml with its overrides: Unknown key `lr`"):
+    with pytest.raises(ValueError, match="yaml with its overrides: Unknown key `lr`"):
         tf_optim.load_config(path, lr=0.1)
 
     source = {"optimizer": "SGD"}

@@ -70,7 +70,7 @@ def test_after_fit_on_two_replicas(front_end, keras, mirrored_strategy, locally)
             model = training.compiled(keras, front_end.LossScaleOptimizer(inner))
         training.fit(model, 3)
         model.optimizer.flush()
-        assert (int(inner.iterations), int(inner.skipped_steps)) == (1, 0)
+        assert (inner.iterations.numpy(), inner.skipped_steps.numpy()) == (1, 0)
         results.append(model.get_weights())
     for ours, expected, start in zip(
         *results, training.make_model(keras).get_weights(), strict=True

@@ -120,7 +120,9 @@ def test_a_streak_that_has_ended_is_still_named(front):
 def test_a_lazy_table_with_a_dense_gradient_warns_once(front_end, keras, options):
     for regulariser, count in ((None, 0), ("l2", 1)):
         table = keras.layers.Embedding(12, 4, embeddings_regularizer=regulariser, name="table")
-        model = keras.Sequential([table, keras.layers.Flatten(), keras.layers.Dense(1)])
+        model = keras.Sequential(
+            [table, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+        )
         model.compile(front_end.Adam(**options), "mse", run_eagerly=True)
         with warnings_of("table/embeddings.* are lazy") as texts:
             training.fit(model)

@@ -64,6 +64,7 @@ class Bucket:
         rule, options = self.terms.rule, self.terms.options
         self.batch = Batch(self.members, len(members), rule, options, first.variable.device)
         self.lazy_tables = [m.row for m in members if m.layout.lazy and _is_table(m)]
+        self.met_idle_rows = [False] * len(members)
         self.sources = [member.source for member in members]
         self._kinds = [x.shape for x in layouts], [x.dtype.as_datatype_enum for x in layouts]
         self._rounded = frozenset(

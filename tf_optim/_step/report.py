@@ -133,13 +133,13 @@ def logs(engine: Engine) -> dict[str, float]:
     if not engine.built:
         return values
     rates, norms = next_rates(engine), engine.watch.norms() if engine.watch else {}
-    for group in rulebook.groups:
-        label = grouping.label_of(group)
+    for label in map(grouping.label_of, rulebook.groups):
         own = [m.layout.index for m in engine.state.members if label in m.layout.terms.labels]
         if own:
             values[f"learning_rate/{label}"] = max(rates[k] for k in own)
-        if own and group.name:
-            values[f"grad_norm/{label}"] = math.hypot(*(norms.get(k, 0.0) for k in own))
+    for member in engine.state.members:
+        for key in (f"grad_norm/{name}" for name in member.layout.terms.names):
+            values[key] = math.hypot(values.get(key, 0.0), norms.get(member.layout.index, 0.0))
     for number, recipe in reversed(list(enumerate(rulebook.recipes))):
         values |= recipe.rule.logs(step.read_tuner(recipe, engine.state.tuner(number)))
     return values

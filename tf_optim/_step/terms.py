@@ -105,7 +105,8 @@ class Rulebook:
             recipe.rule.check(recipe.first_rate, dataclasses.replace(options, groups=[own]))
             if own.rowwise:
                 recipe.rule.rowwise_kernel((1, 1))
-        return Terms(number, recipe.rule, options, settings, tuple(labels), memberships)
+        names = tuple(dict.fromkeys(group.name for group in groups if group.name))
+        return Terms(number, recipe.rule, options, settings, tuple(labels), memberships, names)
 
 
 def _check_lender(lender: Any, own: Recipe) -> None:

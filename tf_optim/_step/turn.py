@@ -39,10 +39,19 @@ def _meets_idle_rows(member: Member, gradient: Gradient) -> bool:
 class Turn:
     def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
         self._with_idle: list[bool] = []
-        if bucket.terms.rule.spares_idle and given and not isinstance(given, Plain):
-            self._with_idle = list(map(_meets_idle_rows, bucket.members, given))
+        if bucket.terms.rule.spares_idle and given:
+            # What has been accumulated is of the kind that the latest gradient had.
+            self._with_idle = bucket.met_idle_rows = [
+                before if g is None else _meets_idle_rows(member, g)
+                for member, g, before in zip(
+                    bucket.members, given, bucket.met_idle_rows, strict=True
+                )
+            ]
+        if any(self._with_idle):
             pairs = zip(given, self._with_idle, strict=True)
-            given = [gradients.without_zeros(g) if idle else g for g, idle in pairs]
+            given = [
+                gradients.without_zeros(g) if idle and g is not None else g for g, idle in pairs
+            ]
         self.bucket, self.clock, self.gradients = bucket, clock, given
         self.recipe, self.rule, self.options = (
             bucket.recipe,

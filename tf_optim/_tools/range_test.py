@@ -139,7 +139,7 @@ def find_learning_rate(
             **data,
             class_weight=class_weight,
             shuffle=shuffle,
-            epochs=sys.maxsize,
+            epochs=1 if isinstance(x, Iterator) else sys.maxsize,
             callbacks=[recorder],
         )
     if verbose:

@@ -18,7 +18,8 @@ class SwapEMAWeights(OptimizerCallback):
     while they are swapped, and takes any `ema_dtype`.
 
     `fit` ends with the average in the model, under tf_keras too. Beside
-    `EarlyStopping(restore_best_weights=True)`, that is the average which scored best.
+    `EarlyStopping(restore_best_weights=True)`, that is the average which validated best. One that
+    monitors a training metric restores the training weights, if it is listed after this callback.
 
     Args:
         swap_on_epoch: Also holds the average from the end of each epoch to the start of the next,
@@ -55,7 +56,11 @@ class SwapEMAWeights(OptimizerCallback):
 
     def _stoppers(self) -> list[Any]:
         stoppers = (each for each in self._before + self._after if isinstance(each, self._stopper))
-        return [stopper for stopper in stoppers if stopper.restore_best_weights]
+        return [
+            stopper
+            for stopper in stoppers
+            if stopper.restore_best_weights and stopper.monitor[:4] == "val_"
+        ]
 
     def _with_averages(self, on_epoch_end: Any, epoch: int, logs: Logs = None) -> None:
         """The weights that are kept must be those that were validated."""
