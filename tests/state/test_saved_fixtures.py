@@ -32,7 +32,7 @@ def load(name, path, backend):
 @pytest.mark.filterwarnings("error:.*(afresh|Skipping)")
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", [name for name, run in make.RUNS.items() if run[0] in FRONT_ENDS])
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_saved_run_continues(version, name, backend):
     folder = make.FOLDER / f"format_{version}" / name
     model = load(name, str(folder / f"run{make.RUNS[name][3]}"), backend)

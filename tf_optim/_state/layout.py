@@ -57,6 +57,7 @@ class Terms(NamedTuple):
     settings: dict[str, Any]  # those that its groups give
     labels: tuple[str, ...]  # of the groups that gave them
     memberships: tuple[Membership, ...]  # in the optimizer, and in its group's optimizer
+    names: tuple[str, ...]  # of the named groups that match, whether or not they set anything
 
 
 @dataclasses.dataclass(frozen=True)
