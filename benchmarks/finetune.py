@@ -1,9 +1,10 @@
 """Fine-tunes distilgpt2 with Keras's AdamW and with ours, and times the optimizer's share.
 
 Each optimizer has a process of its own, so that its peak memory is its own, and the processes take
-turns, one step each. Together they need 9 GB. examples/finetune_distilgpt2.py names the packages.
+turns, one step each. Together they need 6 GB. examples/finetune_distilgpt2.py names the packages.
 
-    python benchmarks/finetune.py --plot finetune.png
+    python benchmarks/finetune.py
+    python benchmarks/finetune.py --narrow --plot finetune.png
 """
 
 import argparse
@@ -23,10 +24,8 @@ MODEL = "distilbert/distilgpt2"
 BATCH_SIZE, LENGTH = 4, 64
 RECIPE: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
 STOCK = "Keras AdamW"
-OURS: dict[str, dict[str, Any]] = {
-    "tf_optim": {},
-    "tf_optim, int8, bfloat16 average": {"state_dtype": "int8", "ema_dtype": "bfloat16"},
-}
+PLAIN, NARROW = "tf_optim", "tf_optim, int8, bfloat16 average"
+FORMATS: dict[str, dict[str, Any]] = {NARROW: {"state_dtype": "int8", "ema_dtype": "bfloat16"}}
 
 
 class Step(NamedTuple):
@@ -52,7 +51,7 @@ class Trainer:
         model = keras_hub.models.GPT2CausalLM.from_preset(f"hf://{MODEL}", preprocessor=None)
         weights = model.trainable_variables
         adamw = keras.optimizers.AdamW if name == STOCK else tf_optim.AdamW
-        optimizer = adamw(1e-4, **RECIPE, **OURS.get(name, {}))
+        optimizer = adamw(1e-4, **RECIPE, **FORMATS.get(name, {}))
         optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
         optimizer.build(weights)
         cross_entropy = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -91,8 +90,8 @@ def take_step(name: str) -> Step:
     return trainer_of(name).step()
 
 
-def measure(steps: int) -> dict[str, list[Step]]:
-    runs: dict[str, list[Step]] = {name: [] for name in (STOCK, *OURS)}
+def measure(ours: str, steps: int) -> dict[str, list[Step]]:
+    runs: dict[str, list[Step]] = {STOCK: [], ours: []}
     spawn = multiprocessing.get_context("spawn")
     with contextlib.ExitStack() as stack:
         workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in runs}
@@ -125,7 +124,7 @@ def plot(runs: dict[str, list[Step]], path: pathlib.Path) -> None:
 
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
-    for (name, steps), style in zip(runs.items(), ("-", "--", ":"), strict=True):
+    for (name, steps), style in zip(runs.items(), ("-", "--"), strict=True):
         axes.plot(range(1, len(steps) + 1), [step.loss for step in steps], style, label=name)
     axes.set(xlabel="step", ylabel="training loss")
     axes.legend()
@@ -135,13 +134,14 @@ def plot(runs: dict[str, list[Step]], path: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=20, help="rounds, of one step each")
+    parser.add_argument("--narrow", action="store_true", help="int8 state and a bfloat16 average")
     parser.add_argument("--plot", type=pathlib.Path, help="draws the losses to this image")
     args = parser.parse_args()
     if args.steps < 2:
         parser.error("--steps must be at least 2")
     if args.plot and (args.plot.is_dir() or not args.plot.parent.is_dir()):
         parser.error(f"cannot write a file at '{args.plot}'")
-    runs = measure(args.steps)
+    runs = measure(NARROW if args.narrow else PLAIN, args.steps)
     print(table(runs))
     if args.plot:
         plot(runs, args.plot)
