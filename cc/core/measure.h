@@ -33,7 +33,12 @@ TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile&
       };
       constexpr int kCount = kSumCount - kRuleSums;
       double* totals = sums.value + kRuleSums;
-      if constexpr (L::kInPlace && R::kFactored) {
+      if constexpr (!L::kInPlace) {
+        TF_OPTIM_UNROLL
+        for (int k = 0; k < kCount; ++k) {
+          totals[k] += L::Sum(tile.size, [&](int i, int) { return term(k, i, g[i]); });
+        }
+      } else if constexpr (R::kFactored) {
         ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
           const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA {
             return term(k, lo + i, factored(g[lo + i], lo + i));
@@ -41,14 +46,9 @@ TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile&
           L::template AddSums<kCount>(hi - lo, own, totals,
                                       L::FactoredAhead(t, tile, g + lo, p + lo));
         });
-      } else if constexpr (L::kInPlace) {
+      } else {
         const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA { return term(k, i, g[i]); };
         L::template AddSums<kCount>(tile.size, own, totals, typename L::NoCursors{});
-      } else {
-        TF_OPTIM_UNROLL
-        for (int k = 0; k < kCount; ++k) {
-          totals[k] += L::Sum(tile.size, [&](int i, int) { return term(k, i, g[i]); });
-        }
       }
     }
   });
