@@ -85,11 +85,13 @@ def test_where_code_runs(tmp_path):
                 assert tf.executing_eagerly()
             return x
 
+    class Child(tf.Module):
         def _trackable_children(self, *args, **kwargs):
             seen.append(list(compat.signatures_being_saved()))
             return super()._trackable_children(*args, **kwargs)
 
     module = Module()
+    module.child = Child()
     tf.function(Module.step.python_function, jit_compile=True)(module, 1.0)
     tf.saved_model.save(module, tmp_path, {"go": module.step})
     assert seen[0] == (True, False) and (False, True) in seen and ["go"] in seen
@@ -181,9 +183,9 @@ def test_a_branch_reads_children_that_it_never_had(tmp_path):
             return ""
 
         def deserialize(self, text):
-            restore = compat.Restore(receiver)
-            seen.update(restore.read())
-            restore.count_as_restored([spare])
+            self.restore = compat.Restore(receiver)  # the checkpoint holds its objects weakly
+            seen.update(self.restore.read())
+            self.restore.count_as_restored([spare])
 
     class Branch(compat.Branch):
         def __init__(self, **children):
@@ -199,7 +201,7 @@ def test_a_branch_reads_children_that_it_never_had(tmp_path):
     spare, receiver = tf.Variable(0.0), Branch(text=Text())
     path = tf.train.Checkpoint(b=Branch(text=Text(), array=tf.Variable(3.0))).save(tmp_path / "c")
     tf.train.Checkpoint(b=receiver).restore(path).assert_consumed()
-    assert seen == {"names": ["array", "text"], "array": 3.0}
+    assert seen == {"names": ["array", "text"], "array": 3.0, "text": b""}
 
 
 def test_exported_text(tmp_path):
@@ -231,6 +233,7 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
         assert compat.strategy_of(classes.SGD()) is mirrored_strategy
     optimizer, variable = classes.Adam(0.5), tf.Variable([1.0])
     optimizer.apply_gradients([(tf.ones([1]), variable)])
+    scaler = keras.mixed_precision.LossScaleOptimizer(optimizer)
     fields = (compat.Keras3Fields if front == "keras3" else compat.V2Fields)(optimizer)
     names = [name for name, value in vars(type(fields)).items() if isinstance(value, property)]
     assert all(getattr(fields, name) is not None for name in names) and int(fields.counter) == 1
@@ -241,12 +244,9 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
     else:
         assert fields.without_slots([]).keys() <= vars(optimizer).keys()
         assert compat.V2_ATTRIBUTES.keys() <= vars(classes.Ftrl()).keys()
-        wrapper = compat.V2WrapperFields(keras.mixed_precision.LossScaleOptimizer(optimizer))
-        assert [*map(float, wrapper.scale_and_count()), int(wrapper.add_counter("n"))] == [
-            2**15,
-            0,
-            0,
-        ]
+        wrapper = compat.V2WrapperFields(scaler)
+        assert [*map(float, wrapper.scale_and_count())] == [2**15, 0]
+        assert int(wrapper.add_counter("n")) == 0
         with tf.Graph().as_default():
             fields.track_in_session(keras, in_graph := tf.Variable(2.0))
             assert fields.session(keras).run(in_graph) == 2.0
@@ -258,14 +258,16 @@ def test_each_array_of_each_stock_class_is_found(keras, front):
     for name, arrays in compat.STOCK_ARRAYS.items():
         if not hasattr(classes, name):
             continue
-        cls, variable = getattr(classes, name), tf.Variable(tf.ones([2, 2]))
+        cls, ones = getattr(classes, name), tf.ones([2, 2, 2])  # Muon keeps two moments of these
+        variable = keras.Variable(ones) if front == "keras3" else tf.Variable(ones)
         takes = inspect.signature(cls.__init__).parameters
         optimizer = cls(**{key: value for key, value in everything.items() if key in takes})
-        optimizer.apply_gradients([(tf.ones([2, 2]), variable)])
+        optimizer.apply_gradients([(ones, variable)])
         wanted = {pair[front == "legacy"] for pair in arrays.values()}
         state = compat.read_stock(optimizer, "keras3" if front == "keras3" else "v2", wanted)
         assert isinstance(state, compat.StockState) and state.calls == 1
-        assert [set(found) for found in state.arrays.values()] == [wanted], name
+        (found,) = state.arrays.values()
+        assert {key for key, array in found.items() if array is not None} == wanted, name
 
 
 @pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")

@@ -1,5 +1,7 @@
 """Schedule-free AdamW's two sets of weights: those that train, and those to evaluate."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -140,3 +142,17 @@ def test_with_a_beta_1_of_1_it_goes_on_from_keras():
     ours.optimizer = tf_optim.from_keras(ours.train(batches[:3]).optimizer, beta_1=1.0)
     ours.train(batches[3:])
     assert_same_update(*ours.variables, *stock.train(batches).variables, *draw(0, [(5, 3)]))
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_fit_with_any_other_optimizer_gets_no_callback(front_end, keras, is_ours):
+    front_end.ScheduleFreeAdamW()
+    seen = []
+
+    class Look(keras.callbacks.Callback):
+        def set_model(self, model):
+            seen.extend(inspect.currentframe().f_back.f_locals["self"].callbacks)
+
+    optimizer = front_end.SGD(use_ema=True) if is_ours else "sgd"
+    models.fit(models.model(keras, optimizer, run_eagerly=True), count=8, callbacks=[Look()])
+    assert {type(callback).__name__ for callback in seen} == {"Look", "History"}

@@ -526,7 +526,8 @@ def read_stock(optimizer: Any, kind: str, lists: Iterable[str]) -> StockState:
 
 
 # For each stock class, our arrays: the list that holds them, and their slot in an OptimizerV2.
-_ADAM = {"m": ("momentums", "m"), "v": ("velocities", "v"), "vhat": ("velocity_hats", "vhat")}
+_MOMENTS = {"m": ("momentums", "m"), "v": ("velocities", "v")}
+_ADAM = _MOMENTS | {"vhat": ("velocity_hats", "vhat")}
 _ACCUMULATOR = {"accumulator": ("accumulators", "accumulator")}
 STOCK_ARRAYS: dict[str, dict[str, tuple[str, str]]] = {
     "Adam": _ADAM,
@@ -546,12 +547,13 @@ STOCK_ARRAYS: dict[str, dict[str, tuple[str, str]]] = {
         "v": ("accumulated_grads", "accum_grad"),
         "delta": ("accumulated_delta_vars", "accum_var"),
     },
-    "Nadam": _ADAM,
-    "Lamb": _ADAM,
+    "Nadam": _MOMENTS,
+    "Lamb": _MOMENTS,
     "Muon": {"m": ("momentums", ""), "v": ("adam_velocities", "")},
     "ScheduleFreeAdamW": {"lead": ("momentums", ""), "v": ("velocities", "")},
     "addons.SGDW": {"momentum": ("", "momentum")},
-    **{f"addons.{n}": _ADAM for n in ("AdamW", "LAMB", "RectifiedAdam", "AdaBelief", "LazyAdam")},
+    "addons.LAMB": _MOMENTS,
+    **{f"addons.{name}": _ADAM for name in ("AdamW", "RectifiedAdam", "AdaBelief", "LazyAdam")},
 }
 STOCK_SHARED_ARRAYS = {
     "average": ("model_variables_moving_average", ""),
