@@ -231,5 +231,8 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
     elif path.stem == "embeddings":
         assert "lazy" in row_of(summary, table)
         assert "lazy" not in row_of(summary, matrix)
+    elif path.stem == "muon":
+        assert "Muon, 128 x 512" in row_of(summary, matrix)
+        assert all("AdamW" in row_of(summary, name) for name in (table, "head/kernel"))
     else:
         assert type(optimizer).__name__ == "YellowFin"

@@ -559,3 +559,5 @@ STOCK_SHARED_ARRAYS = {
     "average": ("model_variables_moving_average", ""),
     "gradient_sum": ("accumulated_gradients", ""),
 }
+# For each of Addons' averaging wrappers, the slot of its average.
+ADDONS_AVERAGES = {"Lookahead": "slow", "SWA": "average", "MovingAverage": "average"}

@@ -3,8 +3,8 @@
 import inspect
 import operator
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -28,25 +28,41 @@ _Arrays = dict[str, dict[str, Any]]
 _Entries = dict[str, dict[str, float]]
 # Off their defaults, these give the stock optimizer's state another meaning.
 _FIXED_BY_STATE = ("rate_in_velocity", "factored", "factored_axes", "min_dim_size_to_factor")
+NOT_BUILT = (
+    "The stock optimizer was restored but is not built, so its slots are still in the "
+    "checkpoint. Build it, or let it take a step, before `from_keras`."
+)
+
+
+class Reading(NamedTuple):
+    """A stock optimizer's state, beside one of ours that has its settings and no state yet."""
+
+    ours: Any
+    held: StockState
+    arrays: _Arrays  # by a variable's key, and then by our name
 
 
 def converted(stock: Any, overrides: Mapping[str, Any]) -> Any:
     """A tf_optim optimizer with the settings and the state of a bare stock one."""
-    front_end, name = front_end_of(stock), _name_of(stock)
+    front_end_of(stock)
     with replicas.scope_of(stock):
-        cls = operator.attrgetter(name)(front_end)
-        sources = STOCK_ARRAYS[name] | compat.STOCK_SHARED_ARRAYS
-        held = compat.read_stock(stock, _kind(stock), [name for name, _ in sources.values()])
-        ours = cls(**_arguments(stock, held, cls) | dict(overrides))
-        names = checks.regexes("var_names", held.undecayed_names)
-        ours._recipe.replace(
-            "exclusions", Exclusions(names=names, keys=frozenset(held.undecayed_keys))
-        )
-        _copy_state(held, _arrays_by_variable(stock, held, sources), ours)
-        return ours
+        reading = read(stock, overrides)
+        load(reading.ours, [reading])
+        return reading.ours
 
 
-def _name_of(stock: Any) -> str:
+def read(stock: Any, overrides: Mapping[str, Any]) -> Reading:
+    front_end, name = front_end_of(stock), name_of(stock)
+    cls = operator.attrgetter(name)(front_end)
+    sources = STOCK_ARRAYS[name] | compat.STOCK_SHARED_ARRAYS
+    held = compat.read_stock(stock, _kind(stock), [name for name, _ in sources.values()])
+    ours = cls(**_arguments(stock, held, cls) | dict(overrides))
+    names = checks.regexes("var_names", held.undecayed_names)
+    ours._recipe.replace("exclusions", Exclusions(names=names, keys=frozenset(held.undecayed_keys)))
+    return Reading(ours, held, _arrays_by_variable(stock, held, sources))
+
+
+def name_of(stock: Any) -> str:
     """That of our class, within its front end. It is empty for a class from elsewhere."""
     cls = type(stock)
     if cls.__module__.startswith("tensorflow_addons.optimizers."):
@@ -59,20 +75,26 @@ def front_end_of(stock: Any) -> Any:
     cls = type(stock)
     if cls.__module__.startswith("tf_optim."):
         raise ValueError(f"This {cls.__name__} is a tf_optim optimizer already.")
-    if _name_of(stock) not in STOCK_ARRAYS:
+    if name_of(stock) not in STOCK_ARRAYS:
         raise ValueError(
-            f"`from_keras` takes an instance of Keras's own {', '.join(STOCK_ARRAYS)}, and no "
-            f"subclass, whose update may differ. Received: {stock!r}"
+            f"`from_keras` takes an instance of Keras's own {', '.join(STOCK_ARRAYS)}, or one of "
+            "Addons' wrappers directly around them. It takes no subclass, whose update may differ. "
+            f"Received: {stock!r}"
         )
     return front_ends.named("keras3" if _kind(stock) == "keras3" else "legacy")
 
 
-def is_lazy(stock: Any) -> bool:
-    """Whether it updates only the rows that a sparse gradient lists, where our class does not."""
-    name = _name_of(stock) if _kind(stock) == "v2" else ""
-    if name in ("SGD", "RMSprop"):
-        return bool(scalars.read(stock.momentum))
-    return name in ("Ftrl", "Adamax", "Adadelta")
+def laziness(stock: Any) -> dict[str, bool]:
+    """The argument with which our class treats a sparse gradient as this optimizer does."""
+    if _kind(stock) != "v2":
+        return {}
+    return laziness_in_v2(name_of(stock), getattr(stock, "momentum", 0.0))
+
+
+def laziness_in_v2(name: str, momentum: Any) -> dict[str, bool]:
+    """Some OptimizerV2 classes update only the rows that a sparse gradient lists."""
+    with_momentum = name in ("SGD", "RMSprop") and bool(scalars.read(momentum))
+    return {"lazy": True} if with_momentum or name in ("Ftrl", "Adamax", "Adadelta") else {}
 
 
 def _kind(stock: Any) -> str:
@@ -111,25 +133,34 @@ def _arrays_by_variable(stock: Any, held: StockState, sources: Any) -> _Arrays:
     }
 
 
-def _copy_state(held: StockState, arrays: _Arrays, ours: Any) -> None:
+def load(ours: Any, readings: Sequence[Reading]) -> None:
+    """Gives `ours` the state of the optimizers that make it up, which have counted alike."""
+    held = readings[0].held
     steps = held.attributes.get("gradient_accumulation_steps") or 1
     updates, micro_step = divmod(held.calls, steps)
     if held.calls:
-        _check_state_fits(held, ours, bool(arrays), steps if micro_step else None)
-        entries = _TRANSLATIONS.get(ours._recipe.rule.family, _as_it_is)(held, arrays, ours)
-        records = [
-            Record(
-                Identity(None, None, key=key),
-                None,
-                own,
-                snapshot.entries_from_the_start(own.get(GRADIENT_SUM)) | entries.get(key, {}),
-            )
-            for key, own in arrays.items()
-        ]
+        for reading in readings:
+            _check_state_fits(*reading, steps if micro_step else None)
+        records = [record for reading in readings for record in _records(reading, ours)]
         shared = {state.ITERATIONS: np.int64(updates), state.MICRO_STEP: np.int64(micro_step)}
         rules = [{"family": ours._recipe.rule.family, "first_rate": None}]
         ours._engine.load(Snapshot(rules, shared, records, from_stock=True))
     ours.build(held.variables)
+
+
+def _records(reading: Reading, whole: Any) -> list[Record]:
+    ours, held, arrays = reading
+    rule = ours._recipe.rule
+    entries = _TRANSLATIONS.get(rule.family, _as_it_is)(held, arrays, ours)
+    return [
+        Record(
+            Identity(None, None, key=key),
+            None if rule.family == whole._recipe.rule.family else rule.meaning,
+            own,
+            snapshot.entries_from_the_start(own.get(GRADIENT_SUM)) | entries.get(key, {}),
+        )
+        for key, own in arrays.items()
+    ]
 
 
 # These rewrite the arrays, and return entries of the ledger by each variable's key.
@@ -184,14 +215,11 @@ _TRANSLATIONS = {"nadam": _from_nadam, "muon": _from_muon, "schedule_free": _fro
 
 
 def _check_state_fits(
-    held: StockState, ours: Any, has_arrays: bool, unfinished_steps: int | None
+    ours: Any, held: StockState, arrays: _Arrays, unfinished_steps: int | None
 ) -> None:
     is_plain_sgd = ours._recipe.rule.family == "sgd" and not float(held.attributes["momentum"])
-    if not has_arrays and not is_plain_sgd:
-        raise ValueError(
-            "The stock optimizer was restored but is not built, so its slots are still in the "
-            "checkpoint. Build it, or let it take a step, before `from_keras`."
-        )
+    if not arrays and not is_plain_sgd:
+        raise ValueError(NOT_BUILT)
     if unfinished_steps not in (None, ours._recipe.options.micro_steps):
         raise ValueError(
             "`gradient_accumulation_steps` cannot change while a gradient is partly accumulated. "

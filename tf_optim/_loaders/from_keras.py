@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from tf_optim._base import replicas
+from tf_optim._base import front_ends, replicas
 from tf_optim._keras import stock
+from tf_optim._loaders import from_addons
 from tf_optim._step.loss_scale import Policy
 
 
@@ -23,19 +24,24 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
     first step, or with `build(model.trainable_variables)`.
 
     Args:
-        optimizer: One of Keras's own, or one of TensorFlow Addons' that wraps no other. It may be
-            in a stock `LossScaleOptimizer`.
+        optimizer: One of Keras's own, or one of TensorFlow Addons' that `tf_optim.addons` has. It
+            may be in a stock `LossScaleOptimizer`.
         **overrides: Arguments of the new optimizer or its wrapper. `state_dtype="int8"` or
             `"bfloat16"` converts the state.
     """
     if not hasattr(optimizer, "inner_optimizer"):
-        return stock.converted(optimizer, overrides)
+        return _converted(optimizer, overrides)
     scaling = [field.name for field in dataclasses.fields(Policy)]
     policy = {name: overrides.pop(name) for name in scaling if name in overrides}
     inner = optimizer.inner_optimizer
-    ours = stock.converted(inner, overrides)
+    ours = _converted(inner, overrides)
     with replicas.scope_of(inner):
-        return _wrap(optimizer, stock.front_end_of(inner).LossScaleOptimizer, ours, policy)
+        return _wrap(optimizer, front_ends.named(ours._front_end).LossScaleOptimizer, ours, policy)
+
+
+def _converted(optimizer: Any, overrides: dict[str, Any]) -> Any:
+    convert = from_addons.converted if from_addons.is_wrapper(optimizer) else stock.converted
+    return convert(optimizer, overrides)
 
 
 def _wrap(wrapper: Any, cls: Any, inner: Any, policy: dict[str, Any]) -> Any:

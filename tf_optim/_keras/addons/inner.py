@@ -16,13 +16,16 @@ def adopted(outer: Any, value: Any, custom_objects: Any = None) -> Any:
     elif isinstance(value, Mapping) and {"class_name", "config"} <= value.keys():
         name = value.get("registered_name") or value["class_name"]
         cls = outer._registered_object(name, custom_objects) or _class_named(outer._front_end, name)
-        value = cls.from_config(value["config"], custom_objects)
+        config = dict(value["config"])
+        if config.keys().isdisjoint({"resolved", "use_ema"}):  # so a stock OptimizerV2 wrote it
+            config = stock.laziness_in_v2(cls.__name__, config.get("momentum", 0.0)) | config
+        value = cls.from_config(config, custom_objects)
     elif not hasattr(value, "apply_gradients") or isinstance(value, type):
         raise TypeError(f"`optimizer` must be an optimizer, or the name of one. Got: {value!r}")
     if hasattr(value, "inner_optimizer"):
         raise ValueError("A `LossScaleOptimizer` goes around an optimizer of `addons`, not inside.")
     if not isinstance(value, Optimizer):
-        value = stock.converted(value, {"lazy": True} if stock.is_lazy(value) else {})
+        value = stock.converted(value, stock.laziness(value))
     if value._front_end != outer._front_end:
         raise ValueError(
             f"The optimizer inside goes with `tf_optim.{value._front_end}`, and so must the one "

@@ -58,7 +58,7 @@ class MultiOptimizer(Addon):
     def _check_options(self, options: shared.Options) -> None:
         super()._check_options(options)  # type: ignore[misc]
         for name in options.off_default():
-            if name in shared.PER_VARIABLE and name not in _OF_THE_WHOLE:
+            if belongs_inside(name):
                 raise ValueError(f"`{name}` belongs to the optimizers inside a MultiOptimizer.")
 
     @property
@@ -122,6 +122,10 @@ class MultiOptimizer(Addon):
         made = dict(zip(first, _adopted(cls, list(first.values()), custom_objects), strict=True))
         specs = [{**s, "optimizer": made[s.get("number", -k - 1)]} for k, s in enumerate(specs)]
         return super().from_config({**config, "optimizer_specs": specs}, custom_objects)  # type: ignore[misc]
+
+
+def belongs_inside(option: str) -> bool:
+    return option in shared.PER_VARIABLE and option not in _OF_THE_WHOLE
 
 
 def _no_rate() -> float:
