@@ -9,8 +9,8 @@ from tests.oracle import Oracle
 CLIP_SCALE = 5  # its position among the settings
 CLIP_NORM = 3.0
 
-# A GPU adds Adafactor's sums and those of a row in another order, and has its own powf.
-INEXACT_ON_A_GPU = ("adafactor", "ftrl_power", *ROWWISE)
+# A GPU adds the sums of Adafactor, Lamb and a row in another order, and has its own powf.
+INEXACT_ON_A_GPU = ("adafactor", "lamb", "ftrl_power", *ROWWISE)
 
 # A signed slot, an unsigned one, and both in each order and with a third.
 SLOT_ARRANGEMENTS = ("lion", "adagrad", "adam", "rmsprop_momentum", "amsgrad")
