@@ -1,6 +1,7 @@
 """Short runs of the sparsity examples and of the benchmark that trains the demo model."""
 
 import json
+import math
 import pathlib
 import re
 import runpy
@@ -54,3 +55,13 @@ def test_large_table(run):
 def test_examples_use_public_names_only():
     for path in (ROOT / "examples").glob("*.py"):
         assert not re.search(r"tf_optim\S*(\.| import )_[a-z]|optimizer\._", path.read_text()), path
+
+
+def test_time_to_loss_finds_the_best_rate_and_the_steps():
+    script = runpy.run_path(str(ROOT / "benchmarks/time_to_loss.py"))
+    assert script["tuned_rate"](lambda rate: abs(math.log(rate / 0.015))) == 0.016
+    lengths, steps_to_reach = [25, 50, 100, 200], script["steps_to_reach"]
+    for first in (0, 3):
+        _, steps = steps_to_reach(lambda n: -math.log(n), -math.log(70), lengths, first)
+        assert steps == pytest.approx(70)
+    assert math.isnan(steps_to_reach(lambda n: 1.0, 0.5, lengths, 2)[1])
