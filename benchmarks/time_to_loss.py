@@ -202,7 +202,7 @@ def draw(figure: Any, results: dict[str, Result], pace: dict[str, float]) -> Non
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=400, help="of stock AdamW's run")
+    parser.add_argument("--steps", type=int, default=300, help="of stock AdamW's run")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
     parser.add_argument("--rounds", type=int, default=40, help="timed steps of each contender")
     parser.add_argument("--runs", type=pathlib.Path, help="a file that keeps finished runs")
