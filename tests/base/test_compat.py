@@ -285,3 +285,68 @@ def test_reading_beside_an_entry_of_a_keras3_file(tmp_path):
     model.load_weights(tmp_path / "x.weights.h5")
     if tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10):
         np.testing.assert_array_equal(seen, [model.get_weights()[0]])
+
+
+def small_keras3_model(**options):
+    import keras
+
+    ids = keras.Input((3,), dtype="int32")
+    rows = keras.layers.Embedding(4, 2, mask_zero=True, embeddings_regularizer="l2")(ids)
+    model = keras.Model(ids, [rows, keras.layers.Embedding(4, 2)(ids)])
+    losses = ["mse", keras.losses.MeanSquaredError("mean_with_sample_weight")]
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), losses, **options)
+    return model
+
+
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
+def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypatch):
+    places, kind, seen = compat.Keras3Caller, type(mirrored_strategy), []
+
+    def spied(method):
+        def spy(*args, **kwargs):
+            place = compat.keras3_caller()
+            if place is places.INPUT:
+                seen.append(("steps", compat.keras3_steps_per_execution()))
+            if place is places.LOSS:
+                seen.append(("divisor", float(compat.keras3_loss_divisor())))
+            seen.append((place, compat.keras3_is_building()))
+            return args[2] if place is places.LOGS else method(*args, **kwargs)
+
+        return spy
+
+    for name in ("experimental_distribute_dataset", "experimental_local_results", "run", "reduce"):
+        monkeypatch.setattr(kind, name, spied(getattr(kind, name)))
+    monkeypatch.setattr(kind, "num_replicas_in_sync", property(spied(lambda self: 2)))
+    trainer = "keras.src.backend.tensorflow.trainer"
+    monkeypatch.setattr(f"{trainer}._collective_all_reduce_multi_worker", lambda strategy: True)
+    monkeypatch.setattr(f"{trainer}.pythonify_logs", dict, raising=False)
+    with mirrored_strategy.scope():
+        model = small_keras3_model(run_eagerly=True)
+    ids, targets, weights = np.int32([[1, 2, 0]] * 2), np.ones((2, 3, 2)), np.full((2, 3), 2.0)
+    model.fit(ids, [targets] * 2, sample_weight=[weights] * 2, verbose=0)
+
+    assert {(place, place is places.BUILD) for place in places} <= set(seen)
+    assert {("steps", 1), ("divisor", 2.0), ("divisor", 6.0)} <= set(seen)
+    with pytest.raises(RuntimeError, match="within Keras 3's `reduce_values`"):
+        compat.keras3_loss_divisor()
+
+
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
+def test_the_fit_that_calls_a_callback():
+    import keras
+
+    model, seen = small_keras3_model(run_eagerly=True), []
+
+    def begin(logs):
+        fit = compat.Keras3Fit(model)
+        assert callback in fit.callbacks and not model.optimizer.built
+        fit.build()
+        with fit.next_epoch() as iterators:
+            seen.extend(len(next(iterator)[0]) for iterator in iterators)
+        seen.extend([fit.initial_epoch, fit.epochs_are_whole_passes, model.optimizer.built])
+        fit.start_at(3)
+
+    callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
+    ids, targets = np.ones((3, 3), np.int32), [np.ones((3, 3, 2))] * 2
+    assert model.fit(ids, targets, 2, 4, 0, [callback], initial_epoch=1).epoch == [3]
+    assert seen == [2, 1, 1, True, True]

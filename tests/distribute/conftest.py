@@ -1,3 +1,3 @@
 from tf_optim._base import front_ends
 
-collect_ignore_glob = [] if front_ends.has_keras3() else ["*"]
+collect_ignore = [] if front_ends.has_keras3() else ["test_backup.py", "test_fit.py"]

@@ -14,7 +14,7 @@ import tf_optim
 from tests import training as models
 from tests.distribute import jobs
 from tests.harness import assert_close
-from tests.step.cluster import TIMEOUT, Cluster
+from tests.distribute.cluster import TIMEOUT, Cluster
 
 ON_TWO = [
     jobs.on_arrays,

@@ -64,20 +64,18 @@ class MatrixRunner:
 
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         settings, c = call.settings, call.coefficients
-        is_known = not isinstance(settings.action, tf.Tensor)
-        directions = None
-        if not is_known or settings.action == UPDATE:
-            with tf.control_dependencies(portable.check_inputs(self._batch, gradients)):
-                directions = self._directions(gradients, call)
+        if not isinstance(settings.action, tf.Tensor) and settings.action != UPDATE:
+            unused = sgd.HeavyBall(0.0, 0.0, 0.0, 0.0)
+            return self._momentum.apply(gradients, call._replace(coefficients=unused))
+        with tf.control_dependencies(portable.check_inputs(self._batch, gradients)):
+            directions = self._directions(gradients, call)
         standing = call._replace(
             settings=settings._replace(rate=0.0, weight_decay=0.0),
             coefficients=sgd.HeavyBall(c.momentum, 1.0, 0.0, 0.0),
         )
         # Until they are done, the directions hold the old momentum, which a write would copy.
-        with tf.control_dependencies(list((directions or {}).values())):
+        with tf.control_dependencies(list(directions.values())):
             sums = self._momentum.apply(gradients, standing)
-        if directions is None:
-            return sums
         with tf.control_dependencies([sums]):
             given = [directions.get(member.row) for member in self._batch.members]
             moved = self._descent.apply(given, self._descent_call(gradients, call))

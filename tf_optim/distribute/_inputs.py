@@ -1,7 +1,7 @@
 """How Keras 3 reads a distributed dataset.
 
-To build a model it reads a batch for the shapes alone. That would cost a generator its first batches and a shuffled
-dataset its first order, and a replica's part of it may be empty.
+To build a model it reads a batch for the shapes alone. That would cost a generator its first
+batches and a shuffled dataset its first order, and a replica's part of it may be empty.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ class Input:
 
 
 class _Executions(Iterator[Any]):
-    """Keras's traced loop over several steps fails, but with a plain iterator it loops in Python."""
+    """Keras's traced loop over several steps fails. With a plain iterator it loops in Python."""
 
     def __init__(self, batches: Iterator[Any], steps: int) -> None:
         self._batches, self._steps, self._taken = batches, steps, 0

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from tests import training as models
 from tests.step import scenarios
-from tests.step.cluster import Cluster
+from tests.distribute.cluster import Cluster
 from tests.step.scenarios import BATCHES, FRONT_ENDS, by_fit, by_loop, on_one_device
 
 # The head starts small in a model this wide, and has far to go.

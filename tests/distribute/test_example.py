@@ -8,7 +8,7 @@ import sys
 
 import tf_optim
 from tests.harness import needs_keras3
-from tests.step.cluster import TIMEOUT
+from tests.distribute.cluster import TIMEOUT
 
 EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "multi_worker.py"
 
