@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import socket
+import stat
 import statistics
 import struct
 import time
@@ -32,9 +33,11 @@ def bytes_received() -> int:
     """On 127.0.0.1, by symmetry, that is also what this worker has sent."""
     total = 0
     for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError), socket.fromfd(number, socket.AF_INET, 0) as own:
-            info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_RECEIVED.size)
-            total += BYTES_RECEIVED.unpack(info)[0]
+        with contextlib.suppress(OSError):  # it has been closed since, or is not TCP
+            if stat.S_ISSOCK(os.fstat(number).st_mode):
+                with socket.fromfd(number, socket.AF_INET, 0) as own:
+                    info = own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, BYTES_RECEIVED.size)
+                total += BYTES_RECEIVED.unpack(info)[0]
     return total
 
 
@@ -100,11 +103,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     medians = {n: [*map(statistics.median, zip(*rows, strict=True))] for n, rows in found.items()}
     for name, (count, seconds) in medians.items():
         print(f"| {name} | {count / 1e6:.1f} | {seconds * 1e3:.0f} |")
-    print(
-        "| ratio | {:.2f} | {:.2f} |".format(
-            *(a / b for a, b in zip(*medians.values(), strict=True))
-        )
-    )
+    fewer, faster = (a / b for a, b in zip(*medians.values(), strict=True))
+    print(f"| ratio | {fewer:.2f} | {faster:.2f} |")
 
 
 if __name__ == "__main__":

@@ -307,7 +307,7 @@ def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypa
             place = compat.keras3_caller()
             if place is places.INPUT:
                 seen.append(("steps", compat.keras3_steps_per_execution()))
-            if place is places.LOSS:
+            if place is places.LOSS and not compat.keras3_is_building():
                 seen.append(("divisor", float(compat.keras3_loss_divisor())))
             seen.append((place, compat.keras3_is_building()))
             return args[2] if place is places.LOGS else method(*args, **kwargs)
@@ -319,7 +319,6 @@ def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypa
     monkeypatch.setattr(kind, "num_replicas_in_sync", property(spied(lambda self: 2)))
     trainer = "keras.src.backend.tensorflow.trainer"
     monkeypatch.setattr(f"{trainer}._collective_all_reduce_multi_worker", lambda strategy: True)
-    monkeypatch.setattr(f"{trainer}.pythonify_logs", dict, raising=False)
     with mirrored_strategy.scope():
         model = small_keras3_model(run_eagerly=True)
     ids, targets, weights = np.int32([[1, 2, 0]] * 2), np.ones((2, 3, 2)), np.full((2, 3), 2.0)

@@ -97,7 +97,15 @@ def on_a_generator(strategy):
     for count in (3, 4):
         history = model.fit((samples(4, k) for k in range(count)), shuffle=False, verbose=0)
     assert model.optimizer.iterations == 7
-    return results(model, history)
+    return results(model, history, predicted=model.predict(samples(12)[0], 4, verbose=0))
+
+
+def on_few_samples(strategy):
+    """The last batch leaves one of four replicas empty."""
+    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1))
+    x, y, weights = samples(11)
+    history = model.fit(x, y, 8, sample_weight=weights, shuffle=False, verbose=0)
+    return results(model, history, predicted=model.predict(x, 8, verbose=0))
 
 
 def on_one_sample(strategy):

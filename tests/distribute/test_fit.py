@@ -13,8 +13,8 @@ import tensorflow as tf
 import tf_optim
 from tests import training as models
 from tests.distribute import jobs
-from tests.harness import assert_close
 from tests.distribute.cluster import TIMEOUT, Cluster
+from tests.harness import assert_close
 
 ON_TWO = [
     jobs.on_arrays,
@@ -25,7 +25,7 @@ ON_TWO = [
     jobs.in_float16,
     jobs.pruned_and_stopped,
 ]
-ON_FOUR = [jobs.on_arrays, jobs.in_float16_with_our_wrapper]
+ON_FOUR = [jobs.on_few_samples, jobs.in_float16_with_our_wrapper]
 
 
 class Stall(keras.callbacks.Callback):

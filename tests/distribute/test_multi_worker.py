@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 
 from tests import training as models
-from tests.step import scenarios
 from tests.distribute.cluster import Cluster
+from tests.step import scenarios
 from tests.step.scenarios import FRONT_ENDS, by_fit, by_loop, on_one_device
 
 LOW_PRECISION = {"scaled": True, "width": 512, "state_dtype": "int8", "ema_dtype": "bfloat16"}

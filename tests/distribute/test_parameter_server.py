@@ -4,8 +4,8 @@ import numpy as np
 import tensorflow as tf
 
 from tests import training as models
-from tests.step import scenarios
 from tests.distribute.cluster import Cluster
+from tests.step import scenarios
 from tests.step.scenarios import BATCHES, FRONT_ENDS, by_fit, by_loop, on_one_device
 
 # The head starts small in a model this wide, and has far to go.

@@ -69,6 +69,11 @@ def oracle_after(batches, name="AdamW", **options):
         ("LazyAdam", "portable", False, {}),
         ("YellowFin", "native", False, {}),
         ("Adafactor", "native", False, {"groups": [{"match": "kernel", "lazy": True}]}),
+        ("Muon", "native", False, {"warmup_steps": 3}),
+        ("Lamb", "native", True, {"lazy": True}),
+        ("Nadam", "portable", True, {}),
+        ("ScheduleFreeAdamW", "native", True, {}),
+        ("addons.AdaBelief", "native", True, {}),
     ],
 )
 def test_follows_the_oracle_with_skips(mirrored_strategy, name, backend, eager, options):
@@ -81,6 +86,37 @@ def test_follows_the_oracle_with_skips(mirrored_strategy, name, backend, eager, 
     oracle = oracle_after(batches, name, **options)
     assert (oracle.iterations, oracle.skipped_steps) == (2, 2)
     run.assert_follows(oracle)
+
+
+def looking_ahead(front_end, variables, **options):
+    inner = front_end.Adam(0.05, rowwise=True, lazy=True, clipnorm=9.0, warmup_steps=3)
+    return front_end.addons.Lookahead(inner, sync_period=2, **options)
+
+
+def each_with_its_own_clipping(front_end, variables, **options):
+    optimizers = [
+        front_end.Adagrad(0.1, rowwise=True, lazy=True, clipvalue=0.3),
+        front_end.Muon(0.05, global_clipnorm=2.0),
+        front_end.SGD(0.1, clipnorm=0.5),
+    ]
+    pairs = list(zip(optimizers, variables, strict=True))
+    return front_end.addons.MultiOptimizer(pairs, warmup_steps=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "front"),
+    [(looking_ahead, FRONT_ENDS[0]), (each_with_its_own_clipping, FRONT_ENDS[-1])],
+)
+def test_addons_around_other_optimizers_equal_one_device(make, front, front_end, mirrored_strategy):
+    batches, run = pairs(6), Replicated(mirrored_strategy, front_end=front)
+    with mirrored_strategy.scope():
+        run.optimizer = make(front_end, run.variables, **LOCAL)
+    alone = Run("SGD", table.weights(), front)
+    alone.optimizer = make(front_end, alone.variables, gradient_accumulation_steps=3)
+    run.train(batches), alone.train([list(map(added, *both)) for both in batches])
+    assert run.optimizer.accumulate_locally and run.optimizer.iterations.numpy() == 2
+    for variables in zip(run.variables, alone.variables, run.weights.values(), strict=True):
+        assert_same_update(*variables)
 
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
@@ -189,6 +225,10 @@ def test_other_refusals(mirrored_strategy):
         legacy.SGD(gradient_aggregator=list, **LOCAL)
     with pytest.raises(ValueError, match="belongs to the whole step"):
         legacy.SGD(groups=[tf_optim.Group("w", optimizer=legacy.SGD(**LOCAL))])
+    with pytest.raises(ValueError, match="belongs to the whole step"):
+        legacy.addons.MultiOptimizer([(legacy.SGD(**LOCAL), "w")])
+    with pytest.raises(ValueError, match="`zero_nans` needs"):
+        legacy.addons.SWA(legacy.SGD(**LOCAL), zero_nans=True)
     stock = scenarios.packages("legacy")[1].mixed_precision.LossScaleOptimizer
     with pytest.raises(ValueError, match="tf_keras's LossScaleOptimizer"):
         Replicated(mirrored_strategy, eager=True, wrap=stock, front_end="legacy").train(pairs(1))

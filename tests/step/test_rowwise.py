@@ -27,7 +27,6 @@ from tests.oracle.step import PRESETS
 from tests.step.test_random_steps import Draw, redraw_gates
 
 NAMES = ["Adagrad", "RMSprop", *(name for name in PRESETS if PRESETS[name][0] is rules.adam)]
-NAMES = [name for name in NAMES if name != "Adamax"]
 
 
 def options_for(name, **others):
@@ -64,16 +63,26 @@ def test_random_options_follow_the_oracle(seed, backend):
     [(name, ("graph", "xla")[k % 2], FORMATS[k % 3]) for k, name in enumerate(NAMES)],
 )
 def test_each_optimizer_in_a_traced_step(name, mode, state_dtype):
-    options = options_for(name, state_dtype=state_dtype, lazy=True)
+    options = options_for(name, state_dtype=state_dtype, lazy=True, warmup_steps=3)
     run = CheckedRun(name, table.weights(), mode=mode, **options).train(table.batches(6))
     assert run.arrays(0)["accumulator" if name == "Adagrad" else "v"].shape == (130,)
+
+
+@pytest.mark.parametrize("outer", ["SWA", "MultiOptimizer"])
+def test_it_holds_inside_the_classes_of_addons(front, front_end, outer):
+    options = {"learning_rate": 0.05, "rowwise": True, "clipnorm": 9.0, "warmup_steps": 3}
+    alone, run = (Run("Adam", table.weights(), front, **options) for _ in range(2))
+    inside = run.optimizer if outer == "SWA" else [(run.optimizer, run.variables)]
+    run.optimizer = getattr(front_end.addons, outer)(inside)
+    assert alone.train(table.batches(3)).bits()[:3] == run.train(table.batches(3)).bits()[:3]
+    assert run.arrays(0)["v"].shape == (130,)
 
 
 @pytest.mark.parametrize("name", sorted(table.OPTIMIZERS.keys() - NAMES))
 def test_other_rules_refuse_it_by_name(front, name):
     make = functools.partial(class_of(front, name), **table.REQUIRED.get(name, {}))
     for options in ({"rowwise": True}, {"groups": [tf_optim.Group("w", rowwise=True)]}):
-        with pytest.raises(ValueError, match=r"`rowwise=True` is for .* not for"):
+        with pytest.raises(ValueError, match=f"`rowwise=True` is for .* not for {name}.$"):
             make(**options)
 
 
@@ -83,6 +92,10 @@ def test_other_refusals(front_end):
     group = tf_optim.Group("w", rowwise=True, optimizer=front_end.Lion())
     with pytest.raises(ValueError, match="not for Lion"):
         front_end.Adam(groups=[group]).build([tf.Variable([1.0], name="w")])
+    with pytest.raises(ValueError, match="not for Lamb"):
+        front_end.addons.SWA(front_end.Lamb(), rowwise=True)
+    with pytest.raises(ValueError, match="`rowwise` belongs to the optimizers inside"):
+        front_end.addons.MultiOptimizer([("adam", "w")], rowwise=True)
     optimizer = front_end.Adam()
     optimizer.build([tf.Variable(tf.ones([2, 2]))])
     with pytest.raises(ValueError, match="cannot change now"):

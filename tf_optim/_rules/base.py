@@ -68,6 +68,7 @@ class Rule(checks.Record, abc.ABC):
     """
 
     family: ClassVar[str]  # state can only be loaded by an optimizer of the same family
+    title: ClassVar[str] = ""  # in errors, if its optimizer is not named as this class is
     # The fields that `OptimizerV2` users expect to be variables.
     adjustable: ClassVar[tuple[str, ...]] = ()
     # Fields that say only how the state starts, or what it means, and cannot change once it exists.
@@ -116,8 +117,8 @@ class Rule(checks.Record, abc.ABC):
     def rowwise_kernel(self, shape: tuple[int, ...]) -> Kernel:
         """`kernel` under `rowwise=True`. Raises if the algorithm has no such form."""
         raise ValueError(
-            "`rowwise=True` is for Adagrad, RMSprop and Adam with its variants, "
-            f"not for {type(self).__name__.removesuffix('Rule')}."
+            "`rowwise=True` is for Adagrad, RMSprop and Adam with its presets, "
+            f"not for {self.title or type(self).__name__.removesuffix('Rule')}."
         )
 
     def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> "Rule":

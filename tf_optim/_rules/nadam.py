@@ -86,6 +86,7 @@ class V2NadamRule(NadamRule):
 class Nadam(Constructor):
     """Nadam, in place of `keras.optimizers.Nadam`."""
 
+    title = "Nadam"
     _rule: ClassVar[type[Rule]] = NadamRule
 
     def __init__(

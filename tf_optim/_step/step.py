@@ -111,7 +111,9 @@ def _measure(
 ) -> dict[Turn, tf.Tensor]:
     def measure() -> dict[Turn, tf.Tensor]:
         return {
-            turn: _on_device(turn, "measure", Call(clipping.own(turn, settings), (), turn.live, turn.staged))
+            turn: _on_device(
+                turn, "measure", Call(clipping.own(turn, settings), (), turn.live, turn.staged)
+            )
             for turn in _to_measure(turns, shared)
         }
 

@@ -35,8 +35,11 @@ class Wrapper(Addon):
         names = own_names(self._options)
         own = {name: x for name, x in (given | values).items() if name in names}
         recipe = WrappedRecipe(self, inner, self._options, own)
-        for name in sorted(values.keys() - {*names, "name", "resolved"}):
-            _hand_on(inner, name, values[name])
+        shared = values.keys() - {*names, "name", "resolved"}
+        # An option is declared after those that it needs.
+        for name in dict.fromkeys([*checks.field_names(Options), *sorted(shared)]):
+            if name in shared:
+                _hand_on(inner, name, values[name])
         self.__dict__["_rule"] = inner._rule
         self._start(recipe, inner._rate_source(), {"name": values["name"]}, [])
         self._take_over(inner)

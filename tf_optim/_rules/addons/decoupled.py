@@ -39,6 +39,7 @@ class AdamWRule(_Decoupled, adam.AddonsAdamRule):
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
     """
 
+    title = "addons.AdamW"
     family = "adam"
     adjustable = ("beta_1", "beta_2", "weight_decay")
 
@@ -70,6 +71,7 @@ class SGDWRule(_Decoupled, sgd.SGDRule):
         rate_in_velocity: As for `SGD`.
     """
 
+    title = "addons.SGDW"
     adjustable = ("momentum", "weight_decay")
 
 

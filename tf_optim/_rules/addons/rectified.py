@@ -37,6 +37,7 @@ class RectifiedRule(adam.AddonsAdamRule):
         min_lr: The rate to which it falls.
     """
 
+    title = "addons.RectifiedAdam"
     family = "rectified_adam"
     adjustable = ("beta_1", "beta_2", "weight_decay")
 
@@ -103,6 +104,7 @@ class BeliefRule(RectifiedRule):
         min_lr: The rate to which it falls.
     """
 
+    title = "addons.AdaBelief"
     family = "adabelief"
 
     rectify: bool

@@ -22,6 +22,7 @@ class UnassignedRule(Rule):
             "weights".
     """
 
+    title = "addons.MultiOptimizer"
     family = "multi"
     only_groups = True
 
