@@ -80,13 +80,13 @@ class NadamRule(moments.MomentRule):
 @dataclasses.dataclass(frozen=True)
 class V2NadamRule(NadamRule):
     __doc__ = NadamRule.__doc__
+    title = "Nadam"
     spares_idle = True
 
 
 class Nadam(Constructor):
     """Nadam, in place of `keras.optimizers.Nadam`."""
 
-    title = "Nadam"
     _rule: ClassVar[type[Rule]] = NadamRule
 
     def __init__(

@@ -61,6 +61,7 @@ class ScheduleFreeRule(Rule):
         epsilon: Keeps the denominator from 0.
     """
 
+    title = "ScheduleFreeAdamW"
     family = "schedule_free"
     adjustable = ("beta_1", "beta_2")
     carried = (PEAK, TOTAL, LAG, PARKED)
