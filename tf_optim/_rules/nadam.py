@@ -80,6 +80,7 @@ class NadamRule(moments.MomentRule):
 @dataclasses.dataclass(frozen=True)
 class V2NadamRule(NadamRule):
     __doc__ = NadamRule.__doc__
+    title = "Nadam"
     spares_idle = True
 
 
