@@ -188,6 +188,15 @@ TF_OPTIM_INLINE void StoreSlot(const float* x, const Tile& tile, uint32_t key, u
   StoreNarrow<L>(bits, tile, noise, to);
 }
 
+// NVRTC will not unroll a loop around the int8 encoder. Its index would then force the Tensor and
+// the tiles out of registers.
+template <class L, int k>
+TF_OPTIM_INLINE void StoreSlotsFrom(float* const* values, const Tile& tile, uint32_t key,
+                                    const Tensor& t) {
+  if (k < t.slot_count) StoreSlot<L>(values[k], tile, key, kSlotStream, t.slots[k]);
+  if constexpr (k + 1 < kMaxSlots) StoreSlotsFrom<L, k + 1>(values, tile, key, t);
+}
+
 template <class L>
 TF_OPTIM_INLINE void StoreSlots(float* const* values, const Tile& tile, uint32_t key,
                                 const Tensor& t) {
@@ -197,10 +206,7 @@ TF_OPTIM_INLINE void StoreSlots(float* const* values, const Tile& tile, uint32_t
     if (!narrow) return;
     if (L::Blocks::Fit(tile)) return L::Blocks::Store(values, tile, key, t);
   }
-  TF_OPTIM_UNROLL
-  for (int k = 0; k < kMaxSlots; ++k) {
-    if (k < t.slot_count) StoreSlot<L>(values[k], tile, key, kSlotStream, t.slots[k]);
-  }
+  StoreSlotsFrom<L, 0>(values, tile, key, t);
 }
 
 TF_OPTIM_INLINE int ElementBytes(const Buffer& buffer) {
