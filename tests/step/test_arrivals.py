@@ -72,6 +72,17 @@ def test_one_optimizer_trains_a_head_and_then_the_whole_model(front_end, keras, 
     )
 
 
+@pytest.mark.filterwarnings("error:.*holds none")
+def test_a_group_may_wait_for_a_frozen_layer(front_end, keras):
+    model = models.model(keras)
+    body = model.get_layer("body")
+    optimizer, body.trainable = front_end.SGD(groups=[Group(body, name="late")]), False
+    optimizer.build(model.trainable_variables)
+    body.trainable = True
+    optimizer.build(model.trainable_variables)
+    assert [m.layout.terms.names for m in optimizer._engine.state.members][-2:] == [("late",)] * 2
+
+
 def test_a_scale_that_was_set_earlier_reaches_a_late_variable(front_end):
     head, body = tf.Variable([0.0], name="head"), tf.Variable([0.0], name="body")
     optimizer = front_end.SGD(1.0, groups=[Group(body, lr_scale=4.0)])

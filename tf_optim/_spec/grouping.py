@@ -66,7 +66,8 @@ class Match:
         for owner in [owner for owner in self.owners if _variables_of(owner)] or self.owners:
             keys = map(views.key_of, _variables_of(owner))
             found = {positions[key] for key in keys if key in positions}
-            if warn and not found:
+            is_frozen = _variables_of(owner) and not getattr(owner, "trainable", True)
+            if warn and not found and not is_frozen:  # which may arrive later
                 message = f"'{owner.name}' holds none of the optimizer's variables."
                 warnings.warn(message, stacklevel=2)
             chosen |= found
