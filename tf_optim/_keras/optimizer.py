@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_optim._backends import choice, hooks
 from tf_optim._base import checks, compat, replicas, scalars, views
-from tf_optim._keras import arguments, config, extension_points, fit_hooks
+from tf_optim._keras import arguments, config, extension_points, fit_hooks, transformers
 from tf_optim._keras.subclass_state import SubclassState
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.custom import CustomRule
@@ -83,19 +83,19 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
                 rate = grouping.check_rate("learning_rate", float(rate))
         rule = self._rule(**{name: given[name] for name in checks.field_names(self._rule)})
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
-        transformers = check_transformers(values.get("gradient_transformers"))
+        functions = transformers.check(values.get("gradient_transformers"))
         self._check_options(options)
         for name in filter(values.get, config.FUNCTIONS):
             options.check_micro_steps_are_summed(f"`{name}`")
         terms.warn_of_micro_steps(options, rate)
-        self._start(Recipe(self, rule, options, rate), rate, values, transformers)
+        self._start(Recipe(self, rule, options, rate), rate, values, functions)
 
     def _start(
-        self, recipe: Recipe, rate: Any, values: Mapping[str, Any], transformers: list[Any]
+        self, recipe: Recipe, rate: Any, values: Mapping[str, Any], functions: list[Any]
     ) -> None:
         engine = Engine(self, recipe)
         self._start_stock_base(rate, values)
-        self.__dict__.update(gradient_transformers=transformers)
+        self.__dict__.update(gradient_transformers=functions)
         self._attach(engine)
         if values.get("resolved"):
             config.take_up(self, values["resolved"])
@@ -295,11 +295,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             scaling = loss_scale.judged(scaling, grads, summed=True)
             divisor, scaling = divisor * scaling.divisor, scaling._replace(divisor=1.0)
         grads = gradients.unscaled(grads, variables, divisor)
-        pairs = [pair for pair in zip(grads, variables, strict=True) if pair[0] is not None]
-        missing = [pair for pair in zip(grads, variables, strict=True) if pair[0] is None]
-        for transform in check_transformers(self.gradient_transformers):
-            pairs = _check_pairs(transform, transform([p for p in pairs if p[0] is not None]))
-        grads, variables = zip(*pairs, *missing, strict=True) if pairs or missing else ((), ())
+        grads, variables = transformers.applied(self.gradient_transformers, grads, variables)
         self._meet(variables)
         return grads, variables, scaling, 1.0
 
@@ -533,22 +529,3 @@ def _from_config(cls: Any, given: Mapping[str, Any], custom_objects: Any) -> Any
     if found:
         config.take_up(optimizer, found, custom_objects)
     return optimizer
-
-
-def check_transformers(value: Any) -> list[Any]:
-    if value is not None and not (isinstance(value, list | tuple) and all(map(callable, value))):
-        raise ValueError(
-            f"`gradient_transformers` must be a list of functions. Received: {value!r}"
-        )
-    return list(value or ())
-
-
-def _check_pairs(transform: Any, result: Any) -> list[Any]:
-    pairs = list(result) if isinstance(result, Iterable) else [result]
-    if not all(
-        isinstance(p, list | tuple) and len(p) == 2 and views.is_variable(p[1]) for p in pairs
-    ):
-        raise ValueError(
-            f"The gradient transformer {transform!r} must return (gradient, variable) pairs."
-        )
-    return pairs

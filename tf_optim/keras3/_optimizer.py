@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
-from tf_optim._keras import arguments, config, extension_points, optimizer
+from tf_optim._keras import arguments, config, extension_points, optimizer, transformers
 from tf_optim._spec.arguments import Arguments, Rate
 from tf_optim._spec.options import Options
 from tf_optim._spec.selection import Exclusions
@@ -81,7 +81,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
             if wrappers:
                 self._in_stock_wrapper = not isinstance(wrappers[0], compat.Branch)
         if name == "gradient_transformers":
-            self.__dict__[name] = optimizer.check_transformers(value)
+            self.__dict__[name] = transformers.check(value)
         elif isinstance(getattr(type(self), name, None), arguments.Setting | property):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
         else:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, scalars, views
-from tf_optim._keras import config, extension_points, optimizer
+from tf_optim._keras import config, extension_points, optimizer, transformers
 from tf_optim._rules.custom import CustomRule
 from tf_optim._spec.arguments import Pairs
 from tf_optim._state import matching, saving, snapshot, state
@@ -91,7 +91,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gradient_transformers":
-            value = optimizer.check_transformers(value)
+            value = transformers.check(value)
         super().__setattr__(name, value)
         # Wrappers such as Addons' Lookahead give the optimizer inside their own counter.
         is_counter = name == compat.V2Fields.COUNTER and value is not None
