@@ -85,11 +85,13 @@ def test_where_code_runs(tmp_path):
                 assert tf.executing_eagerly()
             return x
 
+    class Child(tf.Module):
         def _trackable_children(self, *args, **kwargs):
             seen.append(list(compat.signatures_being_saved()))
             return super()._trackable_children(*args, **kwargs)
 
     module = Module()
+    module.child = Child()
     tf.function(Module.step.python_function, jit_compile=True)(module, 1.0)
     tf.saved_model.save(module, tmp_path, {"go": module.step})
     assert seen[0] == (True, False) and (False, True) in seen and ["go"] in seen
@@ -205,9 +207,9 @@ def test_a_branch_reads_children_that_it_never_had(tmp_path):
             return ""
 
         def deserialize(self, text):
-            restore = compat.Restore(receiver)
-            seen.update(restore.read())
-            restore.count_as_restored([spare])
+            self.restore = compat.Restore(receiver)  # the checkpoint holds its objects weakly
+            seen.update(self.restore.read())
+            self.restore.count_as_restored([spare])
 
     class Branch(compat.Branch):
         def __init__(self, **children):
@@ -223,7 +225,7 @@ def test_a_branch_reads_children_that_it_never_had(tmp_path):
     spare, receiver = tf.Variable(0.0), Branch(text=Text())
     path = tf.train.Checkpoint(b=Branch(text=Text(), array=tf.Variable(3.0))).save(tmp_path / "c")
     tf.train.Checkpoint(b=receiver).restore(path).assert_consumed()
-    assert seen == {"names": ["array", "text"], "array": 3.0}
+    assert seen == {"names": ["array", "text"], "array": 3.0, "text": b""}
 
 
 def test_exported_text(tmp_path):
@@ -255,6 +257,7 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
         assert compat.strategy_of(classes.SGD()) is mirrored_strategy
     optimizer, variable = classes.Adam(0.5), tf.Variable([1.0])
     optimizer.apply_gradients([(tf.ones([1]), variable)])
+    scaler = keras.mixed_precision.LossScaleOptimizer(optimizer)
     fields = (compat.Keras3Fields if front == "keras3" else compat.V2Fields)(optimizer)
     names = [name for name, value in vars(type(fields)).items() if isinstance(value, property)]
     assert all(getattr(fields, name) is not None for name in names) and int(fields.counter) == 1
@@ -265,12 +268,9 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
     else:
         assert fields.without_slots([]).keys() <= vars(optimizer).keys()
         assert compat.V2_ATTRIBUTES.keys() <= vars(classes.Ftrl()).keys()
-        wrapper = compat.V2WrapperFields(keras.mixed_precision.LossScaleOptimizer(optimizer))
-        assert [*map(float, wrapper.scale_and_count()), int(wrapper.add_counter("n"))] == [
-            2**15,
-            0,
-            0,
-        ]
+        wrapper = compat.V2WrapperFields(scaler)
+        assert [*map(float, wrapper.scale_and_count())] == [2**15, 0]
+        assert int(wrapper.add_counter("n")) == 0
         with tf.Graph().as_default():
             fields.track_in_session(keras, in_graph := tf.Variable(2.0))
             assert fields.session(keras).run(in_graph) == 2.0
@@ -282,14 +282,16 @@ def test_each_array_of_each_stock_class_is_found(keras, front):
     for name, arrays in compat.STOCK_ARRAYS.items():
         if not hasattr(classes, name):
             continue
-        cls, variable = getattr(classes, name), tf.Variable(tf.ones([2, 2]))
+        cls, ones = getattr(classes, name), tf.ones([2, 2, 2])  # Muon keeps two moments of these
+        variable = keras.Variable(ones) if front == "keras3" else tf.Variable(ones)
         takes = inspect.signature(cls.__init__).parameters
         optimizer = cls(**{key: value for key, value in everything.items() if key in takes})
-        optimizer.apply_gradients([(tf.ones([2, 2]), variable)])
+        optimizer.apply_gradients([(ones, variable)])
         wanted = {pair[front == "legacy"] for pair in arrays.values()}
         state = compat.read_stock(optimizer, "keras3" if front == "keras3" else "v2", wanted)
         assert isinstance(state, compat.StockState) and state.calls == 1
-        assert [set(found) for found in state.arrays.values()] == [wanted], name
+        (found,) = state.arrays.values()
+        assert {key for key, array in found.items() if array is not None} == wanted, name
 
 
 @pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
@@ -309,3 +311,67 @@ def test_reading_beside_an_entry_of_a_keras3_file(tmp_path):
     model.load_weights(tmp_path / "x.weights.h5")
     if tuple(map(int, keras.__version__.split(".")[:2])) >= (3, 10):
         np.testing.assert_array_equal(seen, [model.get_weights()[0]])
+
+
+def small_keras3_model(**options):
+    import keras
+
+    ids = keras.Input((3,), dtype="int32")
+    rows = keras.layers.Embedding(4, 2, mask_zero=True, embeddings_regularizer="l2")(ids)
+    model = keras.Model(ids, [rows, keras.layers.Embedding(4, 2)(ids)])
+    losses = ["mse", keras.losses.MeanSquaredError("mean_with_sample_weight")]
+    model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()), losses, **options)
+    return model
+
+
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
+def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypatch):
+    places, kind, seen = compat.Keras3Caller, type(mirrored_strategy), []
+
+    def spied(method):
+        def spy(*args, **kwargs):
+            place = compat.keras3_caller()
+            if place is places.INPUT:
+                seen.append(("steps", compat.keras3_steps_per_execution()))
+            if place is places.LOSS and not compat.keras3_is_building():
+                seen.append(("divisor", float(compat.keras3_loss_divisor())))
+            seen.append((place, compat.keras3_is_building()))
+            return args[2] if place is places.LOGS else method(*args, **kwargs)
+
+        return spy
+
+    for name in ("experimental_distribute_dataset", "experimental_local_results", "run", "reduce"):
+        monkeypatch.setattr(kind, name, spied(getattr(kind, name)))
+    monkeypatch.setattr(kind, "num_replicas_in_sync", property(spied(lambda self: 2)))
+    trainer = "keras.src.backend.tensorflow.trainer"
+    monkeypatch.setattr(f"{trainer}._collective_all_reduce_multi_worker", lambda strategy: True)
+    with mirrored_strategy.scope():
+        model = small_keras3_model(run_eagerly=True)
+    ids, targets, weights = np.int32([[1, 2, 0]] * 2), np.ones((2, 3, 2)), np.full((2, 3), 2.0)
+    model.fit(ids, [targets] * 2, sample_weight=[weights] * 2, verbose=0)
+
+    assert {(place, place is places.BUILD) for place in places} <= set(seen)
+    assert {("steps", 1), ("divisor", 2.0), ("divisor", 6.0)} <= set(seen)
+    with pytest.raises(RuntimeError, match="within Keras 3's `reduce_values`"):
+        compat.keras3_loss_divisor()
+
+
+@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
+def test_the_fit_that_calls_a_callback():
+    import keras
+
+    model, seen = small_keras3_model(run_eagerly=True), []
+
+    def begin(logs):
+        fit = compat.Keras3Fit(model)
+        assert callback in fit.callbacks and not model.optimizer.built
+        fit.build()
+        with fit.next_epoch() as iterators:
+            seen.extend(len(next(iterator)[0]) for iterator in iterators)
+        seen.extend([fit.initial_epoch, fit.epochs_are_whole_passes, model.optimizer.built])
+        fit.start_at(3)
+
+    callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
+    ids, targets = np.ones((3, 3), np.int32), [np.ones((3, 3, 2))] * 2
+    assert model.fit(ids, targets, 2, 4, 0, [callback], initial_epoch=1).epoch == [3]
+    assert seen == [2, 1, 1, True, True]
