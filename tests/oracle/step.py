@@ -184,6 +184,7 @@ class Oracle:
         if isinstance(gradient, Rows):
             np.add.at(g, gradient.indices, np.asarray(gradient.values, np.float64))
             np.logical_or.at(zeros, gradient.indices, np.asarray(gradient.values) == 0)
+            zeros &= g == 0  # in every repeat of the id
             if parameter.settings.get("lazy", o.lazy):
                 listed[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
         elif gradient is not None:

@@ -102,13 +102,15 @@ class Draw:
         family = "Adam" if PRESETS[name][0] is rules.adam else name
         options |= self.some(RULE_OPTIONS.get(family, {}))
         options |= self.some(STEP_OPTIONS) | self.one(CLIPPING)
+        group_rate = 0.03
         if name == "Ftrl":  # which divides its float32 rounding errors by the rate
             options.pop("warmup_steps", None)
+            group_rate = 0.3
         if front == "legacy":  # where clipping by value combines with clipping by norm
             options |= self.some({"clipvalue": [0.8]})
         if self.chance(0.5):
             options |= {"use_ema": True, **self.some(AVERAGE_OPTIONS)}
-        settings = GROUP_OPTIONS | ({} if name == "YellowFin" else {"learning_rate": [0.03]})
+        settings = GROUP_OPTIONS | ({} if name == "YellowFin" else {"learning_rate": [group_rate]})
         if "beta_2" in table.OPTIMIZERS[name]:
             settings |= {"beta_1": [0.5], "beta_2": [0.7]}
         matches = ["w1", "w[02]", "w"]
@@ -124,7 +126,8 @@ class Draw:
         if g.ndim and len(g) and self.chance(0.5):
             ids = self.random.integers(0, len(g), self.one([0, 1, 5, 40]))
             ids = ids.astype(self.one([np.int32, np.int64]))
-            g = self.array((len(ids), *g.shape[1:]), dtype)
+            # On this grid, repeats add up exactly. Adam magnifies the error of a sum that cancels.
+            g = (np.round(self.array((len(ids), *g.shape[1:]), "f8") * 2**16) / 2**16).astype(dtype)
         if g.ndim:
             g[self.random.random(len(g)) < 0.3] = 0
         if spoiled and g.size:
