@@ -373,3 +373,21 @@ def inverse(cycle):
 def name_of(function):
     """As tf_keras writes a function to a file."""
     return function.__name__
+
+
+@pytest.mark.parametrize("inner", ["group", "multi"])
+@pytest.mark.parametrize("name", ["Lookahead", "MovingAverage"])
+def test_a_wrapper_paces_the_variables_of_a_groups_optimizer(name, inner, front, front_end):
+    def make():
+        return front_end.Adagrad(0.1, rowwise=True)
+
+    alone, run = (Run("SGD", table.weights(), front) for _ in range(2))
+    if inner == "group":
+        outer = front_end.SGD(groups=[tf_optim.Group(run.variables, optimizer=make())])
+    else:
+        outer = front_end.addons.MultiOptimizer([(make(), run.variables)])
+    for each, inside in ((alone, make()), (run, outer)):
+        each.optimizer = getattr(front_end.addons, name)(inside, **WRAPPERS[name][0])
+        each.train(table.batches(3))
+    assert bits(run.variables) == bits(alone.variables)
+    assert bits([run.arrays(1)["average"]]) == bits([alone.arrays(1)["average"]])

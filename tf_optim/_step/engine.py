@@ -423,7 +423,7 @@ class Engine:
     def next_turn(self, number: int) -> Turn:
         """A bucket's part in the next update, as far as that is known before its gradients."""
         bucket, shared = self.buckets[number].local(), self.settled().shared
-        turn = Turn(bucket, Clock.read(views.local(shared[state.ITERATIONS])))
+        turn = Turn(bucket, Clock.read(views.local(shared[state.ITERATIONS])), self.recipe.read)
         tuner = {name: views.local(v) for name, v in self._state.tuner(bucket.terms.recipe).items()}
         turn.tuned = step.read_tuner(bucket.recipe, tuner)
         return turn

@@ -58,7 +58,7 @@ def run(buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]], shared: S
         Clock.read(shared.counters[ITERATIONS]),
         list(zip(buckets, gradients, strict=True)),
     )
-    turns = [Turn(bucket, clock, own) for bucket, own in pairs if not bucket.takes_gradient]
+    turns = [Turn(b, clock, shared.read, own) for b, own in pairs if not b.takes_gradient]
     turns = [t for t in turns if t.takes_part or t.rule.carried or shared.options.use_ema]
     for turn in turns:
         preparation.prepare(turn)

@@ -1,7 +1,7 @@
 """One bucket's part in one step: its counts, its rates and its coefficients."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from tf_optim._state.member import Member
 from tf_optim._step import decay, gradients
 from tf_optim._step.buckets import Bucket
 from tf_optim._step.rates import Rates
+
+# `Recipe.read` of the optimizer that takes the step, which a group's optimizer is not.
+Read = Callable[..., Scalar]
 
 
 class Clock(NamedTuple):
@@ -37,7 +40,10 @@ def _meets_idle_rows(member: Member, gradient: Gradient) -> bool:
 
 
 class Turn:
-    def __init__(self, bucket: Bucket, clock: Clock, given: Sequence[Gradient] = ()) -> None:
+    def __init__(
+        self, bucket: Bucket, clock: Clock, read: Read, given: Sequence[Gradient] = ()
+    ) -> None:
+        self._read_of_step = functools.partial(read, iterations=clock.iterations)
         self._with_idle: list[bool] = []
         if bucket.terms.rule.spares_idle and given:
             # What has been accumulated is of the kind that the latest gradient had.
@@ -163,7 +169,7 @@ class Turn:
         momentum, t = options.ema_momentum, self.t[ledger.AVERAGE_STARTS]
         if isinstance(options, Averaged):
             # A wrapper leaves alone what has no gradient, or Lookahead would move frozen layers.
-            paced = options.pace(self.clock.count, self.setting)
+            paced = options.pace(self.clock.count, self._read_of_step)
             return {name: select(self.live, value, 0.0) for name, value in paced.items()}
         if options.ema_warmup:
             momentum = scalars.minimum((1 + t) / (10 + t), momentum)
