@@ -13,12 +13,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._step import averaging, lag
+from tf_optim._step.engine import Engine
 
 
 def _optimizer(model: Any) -> Any:
     outer = getattr(model, "optimizer", None)
     optimizer = getattr(outer, "inner_optimizer", outer)
-    is_ours = "_engine" in getattr(optimizer, "__dict__", ())
+    is_ours = isinstance(getattr(optimizer, "__dict__", {}).get("_engine"), Engine)
     return optimizer if is_ours and tf.executing_eagerly() else None
 
 
