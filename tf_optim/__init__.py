@@ -1,4 +1,4 @@
-"""Keras optimizers whose whole step runs in one fused C++ or CUDA op."""
+"""Keras optimizers whose step is fused into one or two C++ or CUDA ops."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
