@@ -254,7 +254,9 @@ class CheckedRun(Run):
             peak = self._peaks[index, name] = np.maximum(self._peaks.get((index, name), 0), last)
             limit = slack + self.tolerance / 20 * peak
             assert_close(actual, expected, self.tolerance, limit, label(name))
-            parameter.slots[name] = as_float64(actual) if np.any(slack) else expected
+            # Ftrl computes the weights from its slots, so the oracle goes on from both or neither.
+            is_adopted = np.any(slack) or self.name == "Ftrl"
+            parameter.slots[name] = as_float64(actual) if is_adopted else expected
 
         slack, start = gap(parameter.weights, variable.dtype), old.weights
         if parameter.average is not None:

@@ -74,7 +74,7 @@ BAD_PLANS = [
     (" accumulate=2", ""),
     ("accumulate=2", "accumulate=0"),
     ("adam id=0", "amsgrad id=0"),
-    ("adam id=0", "nadam id=0"),
+    ("adam id=0", "madam id=0"),
     ("adam id=0", "adafactor id=0"),
     ("adam id=0", "adafactor axes=0x1 id=0"),
     ("adam id=0", "adam"),

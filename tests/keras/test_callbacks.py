@@ -298,6 +298,8 @@ def test_early_stopping_restores_the_average_that_scored_best(front_end, keras, 
     losses = models.fit(model, epochs=30, validation_data=(ids, -targets), callbacks=callbacks)
     assert losses["val_loss"][-1] > 1.01 * min(losses["val_loss"])
     assert model.evaluate(ids, -targets, verbose=0) == pytest.approx(min(losses["val_loss"]))
+    with model.optimizer.averaged_weights():
+        assert model.evaluate(ids, -targets, verbose=0) == pytest.approx(min(losses["val_loss"]))
     assert "on_epoch_end" not in vars(stopper)
 
 

@@ -58,6 +58,24 @@ SETTERS = {
 
 
 @pytest.mark.parametrize("setter", SETTERS)
+def test_a_step_that_was_traced_with_roots_refuses_another_power(setter):
+    optimizer, variable = ours.Ftrl(0.1), tf.Variable([1.0])
+
+    def step():
+        optimizer.apply_gradients([(tf.ones(1), variable)])
+
+    traced = tf.function(step)
+    traced()
+    SETTERS[setter](optimizer, "learning_rate_power", -0.25)
+    before = variable.numpy()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`learning_rate_power` has changed"):
+        traced()
+    assert variable.numpy() == before
+    tf.function(step)()
+    assert variable.numpy() != before
+
+
+@pytest.mark.parametrize("setter", SETTERS)
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_hyperparameter_can_change_under_a_traced_step(name, setter):
     def run(optimizer):
@@ -75,7 +93,9 @@ def test_every_hyperparameter_can_change_under_a_traced_step(name, setter):
         step(gradients(1))
         return [variable.numpy() for variable in variables], optimizer._decayed_lr(tf.float32)
 
-    optimizer, reference = both(name, decay=0.2)
+    optimizer, reference = both(
+        name, decay=0.2, **{"learning_rate_power": -0.4} if name == "Ftrl" else {}
+    )
     hypers = [h for h in reference._hyper if h != "decay"]  # of which stock ignores a change
     (actual, rate), (expected, stock_rate) = run(optimizer), run(reference)
     assert_same_training(actual, expected, 1e-4)

@@ -156,7 +156,8 @@ def test_a_wrapper_drives_ours_on_two_replicas(mirrored_strategy):
     def run(base):
         with mirrored_strategy.scope():
             model, wrapper = training.make_model(keras), Lookahead(base(0.05))
-        model.get_layer("table").trainable = False  # TensorFlow fails on its mirrored `cond`
+            # TensorFlow cannot initialise a mirrored slot from a variable within a trace.
+            wrapper._create_all_weights(model.trainable_variables)
         training.loop(model, wrapper, 3, mirrored_strategy)
         return model.get_weights()
 

@@ -202,7 +202,8 @@ def row_of(summary, path):
     return next(line for line in summary.splitlines() if line.startswith(path))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")  # such as a pattern that matches nothing
+# Such as of a pattern that matches nothing. The lazy tables get dense gradients here.
+@pytest.mark.filterwarnings("error::UserWarning", "ignore:The tables")
 @pytest.mark.parametrize("path", sorted(RECIPES.iterdir()), ids=lambda path: path.stem)
 def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
     optimizer = load(path)

@@ -62,7 +62,8 @@ def test_one_optimizer_trains_a_head_and_then_the_whole_model(front_end, keras, 
         model.get_layer("body").trainable = model.get_layer("table").trainable = False
         model.compile(optimizer, "mse")
         models.fit(model, epochs=5)
-        model.trainable, before = True, model.get_layer("body").get_weights()[1]
+        model.get_layer("body").trainable = model.get_layer("table").trainable = True
+        before = model.get_layer("body").get_weights()[1]
         model.compile(model.optimizer, "mse")
         models.fit(model, count=8)
     finally:

@@ -86,3 +86,12 @@ def test_loaded_micro_steps_are_not_forgotten(front, tmp_path):
     other.build().optimizer.flush()
     run.optimizer.flush()
     assert int(other.optimizer.iterations) == 1 and not changed(run.bits(), other.bits())
+
+
+def test_an_update_that_a_swap_would_undo_is_refused(front):
+    run = Run("SGD", table.weights(), front, use_ema=True, gradient_accumulation_steps=2)
+    optimizer = run.train(table.batches(3)).optimizer
+    with optimizer.averaged_weights(), pytest.raises(RuntimeError, match="would be lost"):
+        optimizer.flush()
+    optimizer.flush()
+    assert int(optimizer.iterations) == 2

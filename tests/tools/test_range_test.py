@@ -46,6 +46,7 @@ OPTIMIZERS = {
     "ours": lambda ours, keras: ours.AdamW(cosine(keras), use_ema=True, lr_map={"head": 2}),
     "scaled": lambda ours, keras: ours.LossScaleOptimizer(ours.ScheduleFreeAdamW(0.01)),
     "wrapped": lambda ours, keras: ours.addons.Lookahead(ours.Adam(0.01)),
+    "stock wrapper": lambda ours, keras: keras.mixed_precision.LossScaleOptimizer(ours.Adam(0.01)),
     "stock": lambda ours, keras: keras.optimizers.Adam(0.01),
 }
 
@@ -65,6 +66,8 @@ def test_training_goes_on_as_if_there_had_been_no_test(front_end, keras, kind, t
         assert not changed(before, bits([*tested.weights, *state_of(tested.optimizer)]))
         assert tested.train_function is trace
         assert training.fit(tested) == training.fit(untested)
+    if kind == "stock wrapper" and hasattr(tested.optimizer, "dynamic_counter"):
+        assert int(tested.optimizer.dynamic_counter) == int(untested.optimizer.dynamic_counter) == 8
     np.testing.assert_equal(tested.get_weights(), untested.get_weights())
     assert tested.optimizer.get_config().keys() == untested.optimizer.get_config().keys()
     tf.train.Checkpoint(optimizer=tested.optimizer).write(str(tmp_path / "checkpoint"))

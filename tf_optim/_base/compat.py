@@ -299,7 +299,9 @@ def rate_as_given(optimizer: Any) -> Any:
 def is_part_of_an_optimizer(value: Any) -> bool:
     """Whether it is a Keras optimizer, or one of the holders in which those list variables."""
     names = {cls.__name__ for cls in type(value).__mro__}
-    return bool(names & {"Optimizer", "OptimizerV2", "Tracker", "ListWrapper"})
+    return bool(
+        names & {"Optimizer", "OptimizerV2", "Tracker", "ListWrapper", "_DynamicLossScaleState"}
+    )
 
 
 def sublayers(layer: Any) -> list[Any]:

@@ -48,12 +48,12 @@ def _reachable(roots: Sequence[Any]) -> tuple[list[Any], list[tf.Variable]]:
         if views.is_keras3_variable(value):
             pending.append(views.unwrap(value))
         elif views.is_mirrored(value):
-            pending += value.values
+            pending.extend(value.values)
         elif isinstance(value, tf.Variable):
             variables.append(value)
         elif isinstance(value, (*_CONTAINERS, tuple)):
             containers += [value] * bool(_kind(value))
-            pending += value.values() if isinstance(value, dict) else value
+            pending.extend(value.values() if isinstance(value, dict) else value)
         if _is_part(value):
             pending.append(vars(value))
     return containers, variables

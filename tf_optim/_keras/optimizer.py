@@ -325,6 +325,11 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         is_idle = not engine.built or self._recipe.options.micro_steps == 1
         if is_idle or (tf.executing_eagerly() and not report.micro_steps(engine)):
             return self._as_op(lambda: None, [])
+        if engine.swaps:
+            raise RuntimeError(
+                "The model holds the average, so this update would be lost. Call `flush` outside "
+                "`averaged_weights()`, and from a callback that is listed before `SwapEMAWeights`."
+            )
 
         def work() -> None:
             engine.flush(self._make_hooks() if self._hooked else None)

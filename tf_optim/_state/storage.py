@@ -105,7 +105,7 @@ def open_elements(member: Member) -> Mask:
     if member.gate is None:
         return None
     layout, m = member.layout, member.layout.geometry
-    gate = tf.ensure_shape(tf.convert_to_tensor(member.gate), member.gate.shape) != 0
+    gate = tf.not_equal(tf.ensure_shape(tf.convert_to_tensor(member.gate), member.gate.shape), 0)
     if layout.packed_gate:
         return tf.reshape(gate, [-1, 1, 1])
     gate = tf.gather(gate, tf.range(m.rows) // min(m.block_rows, m.rows))

@@ -125,6 +125,14 @@ def exchange(engine: Engine) -> None:
         scalars.when(started, functools.partial(_exchange, member))
 
 
+def restart(engine: Engine) -> None:
+    """The present weights become their own average."""
+    for member in engine.settled().members:
+        if AVERAGE in member.arrays:
+            average = member.arrays[AVERAGE]
+            average.assign(tf.cast(tf.convert_to_tensor(member.weight), average.dtype))
+
+
 def _exchange(member: Member) -> None:
     weights = tf.convert_to_tensor(member.weight)
     member.weight.assign(tf.convert_to_tensor(member.arrays[AVERAGE]))
@@ -167,6 +175,7 @@ class Swap:
         self._engine, self._parking = engine, list(set(lagging) - set(lag.parked(lagging)))
         members = list(dict.fromkeys(members + lagging))
         self._saved = [(m.variable, tf.convert_to_tensor(m.variable)) for m in members]
+        engine.swaps.add(self)
         try:
             overwrite(engine, members)
         except BaseException:
@@ -174,6 +183,7 @@ class Swap:
             raise
 
     def undo(self) -> None:
+        self._engine.swaps.discard(self)
         for variable, weights in self._saved:
             variable.assign(weights)
         _forget_parking(self._engine, self._parking)

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import operator
 import threading
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -55,6 +56,7 @@ class Engine:
         self.buckets: list[Bucket] = []
         self.remembered: Remembered | None = None
         self.running = Running()
+        self.swaps = weakref.WeakSet[Any]()  # that hold the average in place of the weights
         self.watch: Watch | None = None  # once built, except in a TensorFlow 1 graph
         self.choices: dict[int, Choice] = {}  # by bucket: that of its latest step, or its first
         self.lock = threading.RLock()

@@ -44,7 +44,7 @@ class RangeTest:
 
     @property
     def suggestion(self) -> float | None:
-        """The rate at which the smoothed loss falls fastest, or None if it never falls."""
+        """The rate at which the smoothed loss falls fastest, or None if too few points fall."""
         kept = slice(_FIRST_IGNORED, -_LAST_IGNORED)
         rates, losses = self.rates[kept], self.smoothed[kept]
         if len(rates) < 2:
@@ -104,7 +104,7 @@ def find_learning_rate(
             Data that is too short is repeated, unless it is a generator.
         start: The first rate. The default is the optimizer's, or 1e-6 if that is a schedule.
         end: The last rate.
-        steps: The number of updates from `start` to `end`.
+        steps: The number of updates from `start` to `end`, at least 17.
         verbose: Whether to show a progress bar, and the suggestion.
 
     Returns:
@@ -138,7 +138,7 @@ def find_learning_rate(
         model.fit(
             **data,
             class_weight=class_weight,
-            shuffle=shuffle,
+            shuffle=shuffle and not isinstance(x, tf.data.Dataset | Iterator),
             epochs=1 if isinstance(x, Iterator) else sys.maxsize,
             callbacks=[recorder],
         )

@@ -155,3 +155,11 @@ class Hypers:
                 value = self._current(self._recipe.variables[name])
                 if value != scalars.as_float32(self._recipe.get(name)):
                     self._recipe.set(name, value)
+
+    def _hyper_checks(self) -> list[tf.Operation]:
+        """A traced Ftrl that takes square roots cannot follow its power, as the stock one does."""
+        name, recipe = "learning_rate_power", self._recipe
+        if tf.executing_eagerly() or name not in recipe.variables or not self._is_special(name):
+            return []
+        message = f"`{name}` has changed since this step was traced. Trace it again."
+        return [tf.debugging.Assert(scalars.equal(recipe.read(name), recipe.get(name)), [message])]

@@ -230,7 +230,8 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             counter = self._update_counter()
 
             def run() -> None:
-                self._run_step(*step)
+                with tf.control_dependencies(self._hyper_checks()):
+                    self._run_step(*step)
                 self._show_count()
 
             op = self._as_op(run, variables)

@@ -89,6 +89,7 @@ class SwapEMAWeights(OptimizerCallback):
             vars(stopper).pop("on_epoch_end", None)
             if stopper.best_weights is not None:
                 self.model.set_weights(stopper.best_weights)
+                averaging.restart(engine)
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._swap_in()
