@@ -177,8 +177,13 @@ def scalars_fault(device: str, compiled: bool) -> str | None:
 
     with tf.device(CPU):
         expected = results(tf.constant(x), tf.constant(y))
+
+    @tf.function(autograph=False)
+    def run(x: tf.Tensor, y: tf.Tensor) -> list[tf.Tensor]:
+        with tf.device(device):
+            return condense.condensed(results(x, y))
+
     with tf.device(device):
-        run = tf.function(lambda x, y: condense.condensed(results(x, y)), autograph=False)
         pairs = zip(run(tf.constant(x), tf.constant(y)), expected, strict=True)
         same = all(np.allclose(actual, wanted, 1e-12, 1e-12) for actual, wanted in pairs)
     return None if same else "the arithmetic of a step's scalars differs from the CPU's"

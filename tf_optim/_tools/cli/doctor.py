@@ -133,7 +133,11 @@ def _compile(program: Any, toolchain: Any) -> None:
     compiled = program.compile(toolchain)
     if not compiled.path:
         raise RuntimeError("the cache cannot be written. Set TF_OPTIM_CACHE to a folder that can.")
-    figures = re.findall(r"\d+ (?:registers|bytes spill stores)", compiled.log)[::-1]
+    # The log has figures for each function that the kernel calls, too.
+    found = {
+        u: re.findall(rf"(\d+) {u}", compiled.log) for u in ("registers", "bytes spill stores")
+    }
+    figures = [f"{max(map(int, counts))} {unit}" for unit, counts in found.items() if counts]
     status = "cached" if compiled.from_cache else "compiled"
     print(f"  {status:<9}{', '.join(figures):>36}  {program.description}", flush=True)
 
