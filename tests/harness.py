@@ -168,6 +168,10 @@ class Run:
         if mode != "eager":
             self.function = tf.function(self.apply, jit_compile=mode == "xla", autograph=False)
 
+    @property
+    def oracle_name(self):
+        return "V2Nadam" if type(self.optimizer) is class_of("legacy", "Nadam") else self.name
+
     def apply(self, gradients):
         self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))
 
@@ -209,8 +213,9 @@ class CheckedRun(Run):
         super().__init__(name, weights, *args, **options)
         self.tolerance, self._peaks = tolerance, {}
         options.pop("front_end", None), options.pop("mode", None), options.pop("gated", None)
-        name = "V2Nadam" if type(self.optimizer) is class_of("legacy", "Nadam") else name
-        self.oracle = Oracle(name, self.weights, **options)
+        # A rule that spares idle rows puts 1e-25 in place of each 0 in a listed row.
+        self._trace = 1e-22 * self.optimizer._recipe.rule.spares_idle
+        self.oracle = Oracle(self.oracle_name, self.weights, **options)
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):
             for slot, value in self.optimizer.read_state(self.variables[index]).items():
@@ -229,7 +234,12 @@ class CheckedRun(Run):
         assert int(self.optimizer.iterations.numpy()) == self.oracle.iterations
         assert int(self.optimizer.skipped_steps.numpy()) == self.oracle.skipped_steps
         if self.oracle.grad_norm is not None:
-            assert_close(self.optimizer.grad_norm, self.oracle.grad_norm, label="grad_norm")
+            assert_close(
+                self.optimizer.grad_norm,
+                self.oracle.grad_norm,
+                slack=self._trace,
+                label="grad_norm",
+            )
         for index, parameter in enumerate(self.oracle.parameters):
             idle = parameter.weights == before[index].weights
             np.testing.assert_array_equal(
@@ -252,7 +262,7 @@ class CheckedRun(Run):
             # A value near 0 keeps the rounding error of the larger ones that it came from.
             last = np.abs(old.slots.get(name, 0))
             peak = self._peaks[index, name] = np.maximum(self._peaks.get((index, name), 0), last)
-            limit = slack + self.tolerance / 20 * peak
+            limit = slack + self.tolerance / 20 * peak + self._trace
             assert_close(actual, expected, self.tolerance, limit, label(name))
             # Ftrl computes the weights from its slots, so the oracle goes on from both or neither.
             is_adopted = np.any(slack) or self.name == "Ftrl"

@@ -26,7 +26,7 @@ def encode(values, dtype):
 
 def decode(array):
     if array.dtype == BFLOAT16:
-        array = np.array(array.astype(np.uint32) << 16).view(np.float32)
+        array = np.array(array.astype(np.uint32) << 16, np.uint32).view(np.float32)
     return array.astype(np.float64)
 
 

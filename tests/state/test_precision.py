@@ -204,7 +204,7 @@ def test_16_bit_weights_are_a_neighbour_that_ml_dtypes_has(dtype):
     ]
     assert not changed(*(run.bits()[:1] for run in runs))
     nearest = exact.astype(dtype)
-    towards = np.where(exact > nearest, np.inf, np.where(exact < nearest, -np.inf, nearest))
+    towards = np.where(exact > nearest, np.inf, np.where(exact < nearest, -np.inf, exact))
     other = np.nextafter(nearest, towards.astype(dtype))
     stored = runs[0].variables[0].numpy()
     assert ((stored == nearest) | (stored == other)).all()

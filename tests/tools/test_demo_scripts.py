@@ -8,6 +8,8 @@ import runpy
 
 import pytest
 
+from tests.harness import needs_keras3
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 
@@ -57,6 +59,7 @@ def test_examples_use_public_names_only():
         assert not re.search(r"tf_optim\S*(\.| import )_[a-z]|optimizer\._", path.read_text()), path
 
 
+@needs_keras3
 def test_time_to_loss_finds_the_best_rate_and_the_steps():
     script = runpy.run_path(str(ROOT / "benchmarks/time_to_loss.py"))
     assert script["tuned_rate"](lambda rate: abs(math.log(rate / 0.015))) == 0.016

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tests.harness import ROOT
-from tf_optim._base import views
+from tf_optim._base import front_ends, views
 from tf_optim._tools.cli.main import main
 from tf_optim._tools.demo import data, output
 from tf_optim._tools.demo.model import CONTEXT, build_model
@@ -66,7 +66,7 @@ def test_a_config_under_tf_keras(text, tmp_path):
     flags = ["--config", config, "--state-dtype", "bfloat16", "--backend", "native", "--steps", "2"]
     done = subprocess.run(
         [sys.executable, "-m", "tf_optim", "train", "--text", text, "--output", tmp_path, *flags],
-        env=os.environ | {"TF_USE_LEGACY_KERAS": "1"},
+        env=os.environ | {"TF_USE_LEGACY_KERAS": str(int(front_ends.has_keras3()))},
         capture_output=True,
         text=True,
     )

@@ -21,7 +21,7 @@ from tf_optim.legacy._subclasses import Subclassing
 
 OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
-_NO_ZERO_EPSILON = ("adam", "adamax", "adadelta", "nadam")  # whose stock class takes 0 for None
+_NO_ZERO_EPSILON = ("adamax", "adadelta", "nadam")  # whose stock class takes 0 for None
 _SUMMED_BY_CALLER = (
     "`experimental_aggregate_gradients=False`, which tf_keras's LossScaleOptimizer passes and "
     "tf_optim's does not,"
