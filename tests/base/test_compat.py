@@ -326,6 +326,7 @@ def small_keras3_model(**options):
 
 @pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
 def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypatch):
+    pytest.importorskip("keras", "3.8")
     places, kind, seen = compat.Keras3Caller, type(mirrored_strategy), []
 
     def spied(method):

@@ -33,6 +33,11 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
         distributed = super().experimental_distribute_dataset(dataset, options)
         if compat.keras3_caller() is not Keras3Caller.INPUT:
             return distributed
+        if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 8):
+            raise RuntimeError(
+                f"Keras {keras.__version__} does not scale the loss for a strategy, so its `fit` "
+                "on several workers would not equal one device. Install Keras 3.8 or later."
+            )
         steps = compat.keras3_steps_per_execution()
         return _inputs.Input(distributed, dataset.element_spec, self.num_replicas_in_sync, steps)
 

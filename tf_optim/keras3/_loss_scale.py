@@ -70,6 +70,11 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
     def _dynamic_scale(self) -> DynamicScale:
         return loss_scale.dynamic_scale(self._policy, [getattr(self, name) for name in _OWN])
 
+    @property
+    def iterations(self) -> keras.Variable:
+        """Those of the optimizer inside, which an older Keras's wrapper does not show."""
+        return self.inner_optimizer.iterations
+
     def build(self, var_list: Iterable[Any]) -> None:
         self.inner_optimizer.build(list(var_list))
         self.built = self.inner_optimizer.built
@@ -121,7 +126,8 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
         """The state of an optimizer that had no wrapper lies here, and the one inside reads it."""
-        if len(store.keys()) and saving.MANIFEST not in store:
+        names = list(store.keys())
+        if names and saving.MANIFEST not in names:
             message = (
                 "Skipping the loss scale, because tf_optim.LossScaleOptimizer did not save it."
             )

@@ -242,12 +242,12 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
         self._collect_state()
-        source = store
-        if not len(store.keys()) and compat.can_read_beside(store):
+        source, names = store, list(store.keys())  # Keras 3.7's store has no `in`
+        if not names and compat.can_read_beside(store):
             # The run that was saved may have had a loss-scaling wrapper, or none.
             is_wrapped = self._in_stock_wrapper or self._in_own_wrapper
             source = compat.entry_beside(store, ".." if is_wrapped else "inner_optimizer")
-        elif saving.MANIFEST not in store and compat.can_read_beside(store):
+        elif saving.MANIFEST not in names and compat.can_read_beside(store):
             source = compat.entry_beside(store, "inner_optimizer") or store
         saved = saving.read(source)
         if saved is not None:
