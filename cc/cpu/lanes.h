@@ -17,6 +17,37 @@
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
+// Sixteen sums, whatever the vector width, so that all instruction sets agree. They are vectors
+// because a compiler may leave an array in memory, where each addition waits for the last store.
+class RunningSums {
+ public:
+  static constexpr int kWidth = 16;
+
+  TF_OPTIM_INLINE void Add(const float* terms) {
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < kVectors; ++k) {
+      Vector part;
+      memcpy(&part, terms + k * (kWidth / kVectors), sizeof part);
+      sums_[k] += part;
+    }
+  }
+
+  TF_OPTIM_INLINE float Total() const {
+    Four quarters[4];
+    memcpy(quarters, sums_, sizeof quarters);
+    const Four four = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+    return (four[0] + four[2]) + (four[1] + four[3]);
+  }
+
+ private:
+  static constexpr int kBytes = TF_OPTIM_VECTOR_BYTES > 0 ? TF_OPTIM_VECTOR_BYTES : 16;
+  static constexpr int kVectors = kWidth * sizeof(float) / kBytes;
+  using Vector = float __attribute__((vector_size(kBytes)));
+  using Four = float __attribute__((vector_size(16)));
+
+  Vector sums_[kVectors] = {};
+};
+
 class CpuBlocks;
 
 struct CpuLanes {
@@ -55,29 +86,28 @@ struct CpuLanes {
     TF_OPTIM_INLINE void Turn() {}
   };
 
-  // Adds the sum of f(n, i) to totals[n], for each n in one loop. Each has sixteen running sums,
-  // whatever the vector width, so that all instruction sets agree.
+  // Adds the sum of f(n, i) to totals[n], for each n in one loop.
   template <int kCount, class F, class Total, class Ahead>
   static TF_OPTIM_INLINE void AddSums(int size, F&& f, Total* totals, Ahead ahead) {
-    constexpr int kWidth = 16;
+    constexpr int kWidth = RunningSums::kWidth;
     static_assert(kWidth == kSlowTurn);
-    float sums[kCount][kWidth] = {};
+    RunningSums sums[kCount];
     int at = 0;
     for (; at + kWidth <= size; at += kWidth) {
       ahead.Turn();
+      alignas(64) float terms[kCount][kWidth];
       TF_OPTIM_INDEPENDENT
 #pragma GCC unroll 1
       for (int k = 0; k < kWidth; ++k) {
         TF_OPTIM_UNROLL
-        for (int n = 0; n < kCount; ++n) sums[n][k] += f(n, at + k);
+        for (int n = 0; n < kCount; ++n) terms[n][k] = f(n, at + k);
       }
+      TF_OPTIM_UNROLL
+      for (int n = 0; n < kCount; ++n) sums[n].Add(terms[n]);
     }
     TF_OPTIM_UNROLL
     for (int n = 0; n < kCount; ++n) {
-      float* own = sums[n];
-      for (int k = 0; k < 8; ++k) own[k] += own[k + 8];
-      for (int k = 0; k < 4; ++k) own[k] += own[k + 4];
-      float total = (own[0] + own[2]) + (own[1] + own[3]);
+      float total = sums[n].Total();
       TF_OPTIM_INDEPENDENT
       for (int i = at; i < size; ++i) total += f(n, i);
       totals[n] += total;
