@@ -118,7 +118,7 @@ TF_OPTIM_INLINE const float* Clean(const Settings& s, const float* g, int size, 
   L::Each(0, size, [=](int i, int) {
     const uint32_t magnitude = MagnitudeOf(g[i]);
     const float clamped = Clamp(g[i], limit);
-    out[i] = (magnitude == infinite) | (magnitude > largest_kept) ? 0.0f : clamped;
+    out[i] = ((magnitude == infinite) | (magnitude > largest_kept)) ? 0.0f : clamped;
   });
   return out;
 }
