@@ -41,6 +41,7 @@ setup(
             "pytest-timeout",
             "pytest-xdist",
             "setuptools>=70.1",
+            "tensorboard",
         ],
         # Pinned, because a new release formats and judges the same code differently.
         "lint": [

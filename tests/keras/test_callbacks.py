@@ -60,7 +60,6 @@ def test_the_logs_reach_the_csv_file(front_end, keras, wrapper, tmp_path):
 
 
 def test_the_logs_reach_tensorboard(front_end, keras, tmp_path):
-    pytest.importorskip("tensorboard")
     model = models.compiled(keras, front_end.Adam(0.25, lr_map={r"^head/|body": 0.5}))
     board = keras.callbacks.TensorBoard(str(tmp_path), write_graph=False)
     history = models.fit(model, callbacks=[front_end.callbacks.OptimizerLogger(), board])
