@@ -1,5 +1,6 @@
 import importlib
 import os
+import random
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -7,6 +8,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # for children, as the call below is for us
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -22,6 +24,14 @@ tf.config.set_logical_device_configuration(
 )
 
 FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Keras draws first weights and shuffles from these, so tests repeat in any order."""
+    random.seed(0)
+    np.random.seed(0)
+    tf.random.set_seed(0)
 
 
 @pytest.fixture(params=FRONT_ENDS)
