@@ -1,6 +1,5 @@
 import importlib
 import os
-import random
 import sys
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -8,7 +7,6 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # for children, as the call below is for us
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -26,12 +24,15 @@ tf.config.set_logical_device_configuration(
 FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
 
 
+def keras_of(front):
+    return importlib.import_module(front_ends.legacy_package() if front == "legacy" else "keras")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
-    """Keras draws first weights and shuffles from these, so tests repeat in any order."""
-    random.seed(0)
-    np.random.seed(0)
-    tf.random.set_seed(0)
+    """So that tests repeat in any order. Each Keras has its own generator for first weights."""
+    for front in FRONT_ENDS:
+        keras_of(front).utils.set_random_seed(0)
 
 
 @pytest.fixture(params=FRONT_ENDS)
@@ -47,8 +48,7 @@ def front_end(front):
 @pytest.fixture
 def keras(front_end):
     """The Keras package that goes with `front_end`."""
-    is_legacy = front_end.__name__.endswith("legacy")
-    return importlib.import_module(front_ends.legacy_package() if is_legacy else "keras")
+    return keras_of(front_end.__name__.rpartition(".")[2])
 
 
 @pytest.fixture

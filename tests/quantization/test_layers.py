@@ -151,7 +151,6 @@ def test_mixed_precision(front_end, keras, policy):
 
 
 def test_fake_quantization_matches_the_reference(front_end, keras):
-    keras.utils.set_random_seed(0)
     dense = keras.layers.Dense(5, bias_initializer="random_normal")
     layer = front_end.layers.FakeQuantize(dense, quant_delay=3)
     layer(X)
@@ -214,7 +213,6 @@ def test_a_nonfinite_batch_shows_and_leaves_the_range(front_end, keras):
     ],
 )
 def test_every_kernel_of_a_convolution_is_rounded(front_end, keras, name, arguments, rank):
-    keras.utils.set_random_seed(0)
     inner = getattr(keras.layers, name)(*arguments, activation="tanh")
     x = normal(0, 2, *[4] * rank, 3)
     y = front_end.layers.FakeQuantize(inner)(x)

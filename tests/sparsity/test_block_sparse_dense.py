@@ -28,7 +28,6 @@ def test_it_computes_a_dense_layer(front_end):
 
 
 def test_the_default_initializer_keeps_the_variance(front_end, keras):
-    keras.utils.set_random_seed(0)
     layer = front_end.sparsity.BlockSparseDense(np.eye(16) + np.eye(16)[::-1], 16, use_bias=False)
     assert np.var(layer(tf.random.normal([64, 256]))) == pytest.approx(1, rel=0.1)
     assert len(layer.trainable_weights) == 1
