@@ -1,43 +1,58 @@
-"""Builds the CUDA kernels, checks them on a GPU, and times them beside PyTorch.
+"""Builds the CUDA kernels, times them beside PyTorch, and checks them on a GPU.
 
-It needs g++, NVRTC, pybind11, NumPy and PyTorch, and neither TensorFlow nor CMake.
-docs/gpu.md explains the output.
+It needs g++, NVRTC, pybind11, NumPy, PyTorch, pytest and pytest-xdist, and neither TensorFlow nor
+CMake. Each stage runs in processes of its own and has a time budget, so a failure hides nothing
+that comes after it. docs/gpu.md explains the output.
 """
 
 import argparse
 import concurrent.futures
-import ctypes
-import math
+import contextlib
 import os
 import shutil
-import statistics
+import signal
 import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import pybind11
-import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("build", "check", "sanitize", "time")
+STAGES = ("build", "time", "check", "nvrtc", "sanitize")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
-# Width, layers, vocabulary and context.
-MODELS = {"GPT-2 124M": (768, 12, 50257, 1024), "1B": (2048, 18, 50257, 1024)}
-DRY_RUN_MODELS = {"toy": (16, 2, 100, 8)}
-RATE, DECAY, BETA_1, BETA_2, EPSILON, MOMENTUM = 1e-4, 0.01, 0.9, 0.999, 1e-8, 0.99
+# -P and the empty pythonpath keep a build in the checkout from hiding this script's build.
+PYTHON = [sys.executable, "-P", "-u"]
+PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "--durations=5", "-pno:benchmark"]
+PYTEST += ["--confcutdir=tests/kernels", "-opythonpath="]
+# Few kernels, but each format, traversal and reduction.
+QUICK_TESTS = [f"tests/kernels/test_{name}.py" for name in ("specialised", "scalars", "quantize")]
+DESCRIBE_TOOLS = """
+import torch
+from tf_optim_kernels import cuda
+tools = cuda.Toolchain(cuda.architecture(0))
+print("Emulated GPU" if cuda.emulated else torch.cuda.get_device_name(), end=", ")
+print(f"sm_{cuda.architecture(0)}, driver for CUDA {cuda.driver_version()}, NVRTC {tools.version},",
+      f"tables of {tools.table_bytes} bytes, PyTorch {torch.__version__}")
+"""
 
-Step = Callable[[], object]
+
+class Command(NamedTuple):
+    name: str
+    seconds: int  # its budget
+    arguments: list[str]
+    environment: dict[str, str] | None = None
 
 
 def build(folder: Path) -> None:
     includes = [
         f"-I{path}" for path in (ROOT, pybind11.get_include(), sysconfig.get_path("include"))
     ]
-    host = ["g++", "-std=c++17", "-DTF_OPTIM_CUDA", *includes, "-O1", "-fPIC", "-ffp-contract=off"]
+    host = ["g++", "-std=c++17", "-DTF_OPTIM_CUDA", *includes, "-O2", "-fPIC", "-ffp-contract=off"]
+    host += ["-fvisibility=hidden"]
     folder.mkdir(parents=True, exist_ok=True)
     sources = [folder / "embedded_sources.cc"]
     subprocess.run(["sh", "build_support/embed.sh", sources[0]], cwd=ROOT, check=True)
@@ -47,7 +62,7 @@ def build(folder: Path) -> None:
     commands = [[*host, str(source)] for source in sources if source.name != "kernels.cc"]
     # The CPU is only the reference here, so each instruction set gets the same plain code.
     for name in ("baseline", "avx2", "avx512"):
-        commands.append([*host, f"-DTF_OPTIM_TARGET={name}", str(ROOT / "cc/cpu/kernels.cc")])
+        commands.append([*host, "-O1", f"-DTF_OPTIM_TARGET={name}", f"{ROOT}/cc/cpu/kernels.cc"])
 
     def compile_one(index: int) -> str:
         output = str(folder / f"{index}.o")
@@ -61,186 +76,78 @@ def build(folder: Path) -> None:
 
 
 def emulate(folder: Path) -> None:
-    """Puts the stand-ins for the driver and NVRTC in the place of the real ones."""
+    """Gives child processes the stand-ins for the driver and NVRTC."""
+    sys.path.insert(0, str(ROOT))
     from tests.kernels.emulation import build as stand_ins
 
     os.environ.update(stand_ins.build(folder, "-O1"), EMULATED_GENERAL="1")
-    ctypes.CDLL(str(folder / "libcuda.so.1"))
 
 
-def check(seeds: int) -> None:
-    from tests.kernels import arrays, cases, checks
-
-    def check_rule(rule: str) -> None:
-        for seed in range(1, seeds + 1):
-            checks.against_oracle(arrays.Gpu(), cases.Case(rule, seed, narrow=False))
-            checks.gpu_against_cpu(rule, seed)
-        print(f"{rule}: equals the oracle and the CPU", flush=True)
-
-    # Most variables of a random plan need kernels of its own, which threads compile at once.
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(check_rule, cases.RULES))
-    checks.identical([arrays.Gpu(), arrays.Gpu()], cases.Case("adafactor", 4, narrow=True))
-    checks.gpu_against_cpu("adam", 1, shapes=[(7, 3)] * 600, alike=True)
-    checks.gpu_adds_repeats(np.float32, 768)
-    for words in ("", "lazy", "lazy average"):
-        checks.gpu_ignores_bad_ids(words)
-    print("repeated calls, several launch tables, repeated and bad ids: passed")
-
-
-def sanitize(folder: Path) -> None:
-    tool = shutil.which("compute-sanitizer")
-    if tool is None:
-        sys.exit(
-            "compute-sanitizer is not on the PATH. Add it, or leave 'sanitize' out of --stages."
-        )
-    # With PyTorch's cache, a stray access would land in memory that is allocated.
-    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TF_OPTIM_TEST_SANITIZED": "1"}
-    child = [sys.executable, __file__, "--stages=check", "--seeds=1", f"--build={folder}"]
-    for name in SANITIZERS:
-        command = [tool, "--tool", name, "--error-exitcode", "1", *child]
-        subprocess.run(command, check=True, env=os.environ | variables)
+def commands_of(stage: str, other_nvrtcs: list[str]) -> Iterator[Command]:
+    describe = [*PYTHON, "-c", DESCRIBE_TOOLS]
+    # Most of the time goes to compiling kernels, which each worker does for itself.
+    parallel = [*PYTEST, f"--numprocesses={min(os.cpu_count() or 1, 14)}", "--dist=worksteal"]
+    if stage == "time":
+        yield Command("tools", 60, describe)
+        yield Command("time", 120, [*PYTHON, "benchmarks/gpu_step.py"])
+    elif stage == "check":
+        yield Command("check", 360, [*parallel, *QUICK_TESTS, "tests/kernels/test_gpu.py"])
+    elif stage == "nvrtc":
+        for library in other_nvrtcs:
+            chosen = {"TF_OPTIM_NVRTC": library}
+            yield Command(f"tools with {library}", 60, describe, chosen)
+            yield Command(f"check with {library}", 90, [*parallel, *QUICK_TESTS], chosen)
+    elif stage == "sanitize":
+        # With PyTorch's cache, a stray access would land in memory that is allocated.
+        bare = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "TF_OPTIM_TEST_SANITIZED": "1"}
+        for tool in SANITIZERS:
+            sanitizer = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
+            ours = "--kernel-name=kernel_substring=tf_optim"
+            tests = [*PYTEST, *QUICK_TESTS, "-k", "not cpu- and not random and not refused"]
+            yield Command(tool, 90, [*sanitizer, *[ours] * (tool != "initcheck"), *tests], bare)
 
 
-def transformer_shapes(d: int, layers: int, words: int, context: int) -> list[tuple[int, ...]]:
-    norm: list[tuple[int, ...]] = [(d,), (d,)]
-    matrices = [(d, 3 * d), (d, d), (d, 4 * d), (4 * d, d)]
-    layer = [*norm, *norm, *matrices, *((columns,) for _, columns in matrices)]
-    return [(words, d), (context, d), *layer * layers, *norm]
-
-
-def our_step(weights: list[torch.Tensor], gradients: list[torch.Tensor], extras: bool) -> Step:
-    """AdamW; with `extras`, also global clipping to norm 1 and a moving average."""
-    import tf_optim_kernels
-
-    from tests.kernels import arrays, checks
-
-    count, device = len(weights), weights[0].device
-    lines = [f"adam id={k}" + " average" * extras for k in range(count)]
-    plan = "\n".join([f"v1 variables={count}", *lines])
-    state = [x for w in weights for x in (w, *(torch.zeros_like(w) for _ in range(2 + extras)))]
-    values = arrays.common_settings(rate=RATE, weight_decay=DECAY, average_rate=1 - MOMENTUM)
-    values += [RATE, 1 - BETA_1, 1 - BETA_2, EPSILON, 0]
-    settings = [torch.tensor(x, dtype=torch.float64, device=device) for x in values]
-    sums = torch.zeros(count, arrays.SUM_COUNT, dtype=torch.float64, device=device)
-    measure = tf_optim_kernels.cuda.bind_measure(plan, state, gradients, settings, sums)
-    apply = tf_optim_kernels.cuda.bind_apply(plan, state, gradients, settings, sums)
-
-    def step() -> None:
-        if extras:
-            measure.enqueue()
-            squares = sums[:, arrays.SQUARES].sum()
-            torch.rsqrt(squares.clamp(min=1.0), out=settings[checks.CLIP_SCALE])
-        apply.enqueue()
-
-    return step
-
-
-def torch_step(weights: list[torch.Tensor], gradients: list[torch.Tensor], extras: bool) -> Step:
-    parameters = [weight.detach() for weight in weights]
-    for parameter, gradient in zip(parameters, gradients, strict=True):
-        parameter.grad = gradient
-    optimizer = torch.optim.AdamW(parameters, RATE, (BETA_1, BETA_2), EPSILON, DECAY, fused=True)
-    averages = [parameter.clone() for parameter in parameters if extras]
-
-    def step() -> None:
-        if extras:
-            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
-        optimizer.step()
-        if extras:
-            torch._foreach_lerp_(averages, parameters, 1 - MOMENTUM)
-
-    return step
-
-
-def median_seconds(steps: Sequence[Step], device: str) -> list[float]:
-    """The steps take turns. Each turn is a burst, so that launches overlap as in training."""
-    burst, warm_up, rounds = 5, 2, 15
-    wait = torch.get_device_module(device).synchronize
-    samples: list[list[float]] = [[] for _ in steps]
-    for _ in range(warm_up + rounds):
-        for step, times in zip(steps, samples, strict=True):
-            wait()
-            start = time.perf_counter()
-            for _ in range(burst):
-                step()
-            wait()
-            times.append((time.perf_counter() - start) / burst)
-    return [statistics.median(times[warm_up:]) for times in samples]
-
-
-def time_model(name: str, shapes: list[tuple[int, ...]], extras: bool, device: str) -> None:
-    size = sum(math.prod(shape) for shape in shapes)
-    label = f"{name}, AdamW" + " + clipping + average" * extras
-    # Weights, gradients, both optimizers' state, and the two ends of the copy.
-    needed = 4 * size * (8 + 2 * extras)
-    if device == "cuda":
-        torch.cuda.empty_cache()
-        if needed > 0.95 * torch.cuda.mem_get_info()[0]:
-            print(f"{label}: not timed, since it needs {needed / 2**30:.0f} GiB")
-            return
-    weights, gradients = ([torch.randn(s, device=device) for s in shapes] for _ in range(2))
-    source, target = (torch.zeros(size, device=device) for _ in range(2))
-    steps = [make(weights, gradients, extras) for make in (our_step, torch_step)]
-    ours, theirs, copy = median_seconds([*steps, lambda: target.copy_(source)], device)
-    # A step reads four arrays and writes three. The norm reads one more, and the average adds two.
-    share = ((10 if extras else 7) / ours) / (2 / copy)
-    print(
-        f"{label}: {ours * 1e3:.3f} ms; PyTorch {theirs * 1e3:.3f} ms; "
-        f"speed-up {theirs / ours:.2f} (target {1.3 if extras else 1.0}); "
-        f"{share:.0%} of the copy's {8 * size / copy / 1e9:.0f} GB/s (target 90%)"
-    )
-
-
-def time_padding(words: int, width: int, tokens: int, device: str) -> None:
-    """A lazy Adam step on an embedding, whose ids are all different, or half of them padding."""
-    import tf_optim_kernels
-
-    from tests.kernels import arrays
-
-    state = [torch.zeros(words, width, device=device) for _ in range(3)]
-    values = [*arrays.common_settings(rate=RATE), RATE, 1 - BETA_1, 1 - BETA_2, EPSILON, 0]
-    settings = [torch.tensor(x, dtype=torch.float64, device=device) for x in values]
-    sums = torch.zeros(1, arrays.SUM_COUNT, dtype=torch.float64, device=device)
-    rows, order = torch.randn(tokens, width, device=device), torch.arange(tokens, device=device)
-    plan, bind = "v1 variables=1\nadam id=0 sparse lazy", tf_optim_kernels.cuda.bind_apply
-    ids = [order.clone(), (order - tokens // 2).clamp(min=0)]
-    steps = [bind(plan, state, [rows, x, order], settings, sums).enqueue for x in ids]
-    distinct, padded = median_seconds(steps, device)
-    print(
-        f"{tokens} rows of width {width}, lazy Adam: {distinct * 1e3:.3f} ms; "
-        f"with half of them padding {padded * 1e3:.3f} ms"
-    )
+def run(command: Command) -> str:
+    """Returns the outcome in a few words."""
+    if shutil.which(command.arguments[0]) is None:
+        return f"FAILED: {command.arguments[0]} is not on the PATH"
+    environment = os.environ | (command.environment or {})
+    process = subprocess.Popen(command.arguments, cwd=ROOT, env=environment, process_group=0)
+    try:
+        status = process.wait(command.seconds)
+    except subprocess.TimeoutExpired:
+        return f"FAILED: not finished within its budget of {command.seconds} s"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return f"FAILED with status {status}" if status else "passed"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
-    parser.add_argument("--seeds", type=int, default=2, help="random plans for each rule")
-    parser.add_argument("--build", type=Path, help="the folder for the build")
+    parser.add_argument("--nvrtc", nargs="+", default=[], help="other copies of libnvrtc to check")
     parser.add_argument(
         "--dry-run", action="store_true", help="try this script on an emulation, with no GPU"
     )
     args = parser.parse_args()
-    if not args.dry_run and not torch.cuda.is_available():
-        sys.exit("PyTorch sees no GPU. --dry-run tries this script without one.")
-    folder = (args.build or ROOT / "build" / ("gpu-dry-run" if args.dry_run else "gpu")).resolve()
-    print("Dry run: times mean nothing." if args.dry_run else torch.cuda.get_device_name())
+    folder = ROOT / "build" / ("gpu-dry-run" if args.dry_run else "gpu")
     if "build" in args.stages:
         build(folder)
-    sys.path[:0] = [str(folder), str(ROOT)]
+    paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if args.dry_run:
         emulate(folder / "emulation")
-    if "check" in args.stages:
-        check(args.seeds)
-    if "time" in args.stages:
-        device = "cpu" if args.dry_run else "cuda"
-        for name, model in (DRY_RUN_MODELS if args.dry_run else MODELS).items():
-            for extras in (False, True):
-                time_model(name, transformer_shapes(*model), extras, device)
-        time_padding(*((100, 16, 64) if args.dry_run else (50257, 768, 8192)), device)
-    if "sanitize" in args.stages:
-        print("A dry run has no compute-sanitizer.") if args.dry_run else sanitize(folder)
+    outcomes = []
+    for stage in args.stages:
+        if stage == "sanitize" and args.dry_run:
+            continue
+        for command in commands_of(stage, args.nvrtc):
+            print(f"--- {command.name}", flush=True)
+            start = time.monotonic()
+            outcomes.append(f"{command.name}: {run(command)} ({time.monotonic() - start:.0f} s)")
+    print("--- summary", *outcomes, sep="\n")
+    sys.exit(any("FAILED" in outcome for outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -75,8 +75,12 @@ TF_OPTIM_STAGE void GatherRows(const Tensor& t, const Tile& tile, float* out) {
         const int edges = static_cast<int>(start | t.row_size) | hi;
         if (last < t.listed.count && t.listed.ids[last] == id &&
             L::IsAligned(reinterpret_cast<uintptr_t>(t.gradient.data), sizeof(T), edges)) {
-          AddRepeats<L, T>(t, k, start, lo, hi, decode, out);
-          k = last;
+          // Finding the end first takes the reads of the ids out of the loop's chain of waits.
+          const int64_t end = Max(FindRow(t.listed, id + 1), last + 1);
+          for (; k + L::kRowsAtOnce <= end; k += L::kRowsAtOnce) {
+            AddRepeats<L, T>(t, k, start, lo, hi, decode, out);
+          }
+          --k;
           return;
         }
       }

@@ -8,49 +8,53 @@
 namespace tf_optim {
 inline namespace TF_OPTIM_TARGET {
 
-// Adds the rule's own sums, if it takes them in pass kPass.
+template <class L, class R>
+TF_OPTIM_INLINE void AddSumsOf(const Tensor& t, const Settings& s, const Tile& tile, const float* g,
+                               Sums& sums) {
+  alignas(64) float weight_storage[L::kSize], slot_storage[kMaxSlots][L::kSize];
+  const float* p = nullptr;
+  if (R::kTermsReadWeights) {
+    PrefetchAhead<L>(t.weight, tile);
+    p = Load<L>(t.weight, tile, weight_storage);
+  }
+  const float* slots[kMaxSlots] = {};
+  TF_OPTIM_UNROLL
+  for (int k = 0; k < R::kSlots; ++k) slots[k] = LoadSlot<L>(t.slots[k], tile, slot_storage[k]);
+  const R rule = MakeRule<R>(s);
+  const auto term = [&](int which, int i, float gradient) TF_OPTIM_INLINE_LAMBDA {
+    float slot[kMaxSlots] = {};
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < R::kSlots; ++k) slot[k] = slots[k][i];
+    return rule.Term(which, gradient, R::kTermsReadWeights ? p[i] : 0.0f, slot);
+  };
+  constexpr int kCount = kSumCount - kRuleSums;
+  double* totals = sums.value + kRuleSums;
+  if constexpr (!L::kInPlace) {
+    TF_OPTIM_UNROLL
+    for (int k = 0; k < kCount; ++k) {
+      totals[k] += L::Sum(tile.size, [&](int i, int) { return term(k, i, g[i]); });
+    }
+  } else if constexpr (R::kFactored) {
+    ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
+      const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA {
+        return term(k, lo + i, factored(g[lo + i], lo + i));
+      };
+      L::template AddSums<kCount>(hi - lo, own, totals, L::FactoredAhead(t, tile, g + lo, p + lo));
+    });
+  } else {
+    const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA { return term(k, i, g[i]); };
+    L::template AddSums<kCount>(tile.size, own, totals, typename L::NoCursors{});
+  }
+}
+
+// Adds the rule's own sums, if it takes them in pass kPass. The work is in a function of its own,
+// because NVRTC 12.0 instantiates both sides of an `if constexpr` on L inside a generic lambda.
 template <class L, Pass kPass>
 TF_OPTIM_INLINE void AddRuleSums(const Tensor& t, const Settings& s, const Tile& tile,
                                  const float* g, Sums& sums) {
   Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
     using R = typename decltype(tag)::Type;
-    if constexpr (R::kSumsPass == kPass) {
-      alignas(64) float weight_storage[L::kSize], slot_storage[kMaxSlots][L::kSize];
-      const float* p = nullptr;
-      if (R::kTermsReadWeights) {
-        PrefetchAhead<L>(t.weight, tile);
-        p = Load<L>(t.weight, tile, weight_storage);
-      }
-      const float* slots[kMaxSlots] = {};
-      TF_OPTIM_UNROLL
-      for (int k = 0; k < R::kSlots; ++k) slots[k] = LoadSlot<L>(t.slots[k], tile, slot_storage[k]);
-      const R rule = MakeRule<R>(s);
-      const auto term = [&](int which, int i, float gradient) TF_OPTIM_INLINE_LAMBDA {
-        float slot[kMaxSlots] = {};
-        TF_OPTIM_UNROLL
-        for (int k = 0; k < R::kSlots; ++k) slot[k] = slots[k][i];
-        return rule.Term(which, gradient, R::kTermsReadWeights ? p[i] : 0.0f, slot);
-      };
-      constexpr int kCount = kSumCount - kRuleSums;
-      double* totals = sums.value + kRuleSums;
-      if constexpr (!L::kInPlace) {
-        TF_OPTIM_UNROLL
-        for (int k = 0; k < kCount; ++k) {
-          totals[k] += L::Sum(tile.size, [&](int i, int) { return term(k, i, g[i]); });
-        }
-      } else if constexpr (R::kFactored) {
-        ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
-          const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA {
-            return term(k, lo + i, factored(g[lo + i], lo + i));
-          };
-          L::template AddSums<kCount>(hi - lo, own, totals,
-                                      L::FactoredAhead(t, tile, g + lo, p + lo));
-        });
-      } else {
-        const auto own = [&](int k, int i) TF_OPTIM_INLINE_LAMBDA { return term(k, i, g[i]); };
-        L::template AddSums<kCount>(tile.size, own, totals, typename L::NoCursors{});
-      }
-    }
+    if constexpr (R::kSumsPass == kPass) AddSumsOf<L, R>(t, s, tile, g, sums);
   });
 }
 

@@ -63,11 +63,15 @@ std::string Match(const Nvrtc& nvrtc, int architecture, std::optional<int> drive
   if (nvrtc.version < kOldestCuda) return "is older than " + VersionText(kOldestCuda);
   if (driver && MajorOf(nvrtc.version) > MajorOf(*driver)) return "is too new for the driver";
   const std::vector<int>& known = nvrtc.architectures;
-  const auto above = std::upper_bound(known.begin(), known.end(), architecture);
-  if (above == known.begin()) return "no longer supports that GPU";
+  // The machine code of a Tegra chip runs on no other GPU.
+  const auto found = std::find_if(known.rbegin(), known.rend(), [&](int candidate) {
+    const bool tegra = candidate == 72 || candidate == 87 || candidate == 101;
+    return tegra ? candidate == architecture : candidate <= architecture;
+  });
+  if (found == known.rend()) return "no longer supports that GPU";
   // Machine code also runs on the later GPUs of its family, and under the earlier drivers of its
   // major version. PTX runs on any later GPU, but only under a driver that is as new as it.
-  const int nearest = *(above - 1);
+  const int nearest = *found;
   const bool ptx = nearest / 10 != architecture / 10;
   if (ptx && driver && nvrtc.version > *driver) return "does not know that GPU";
   const bool large = std::min(nvrtc.version, driver.value_or(nvrtc.version)) >= kLargeTablesSince;

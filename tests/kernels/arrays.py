@@ -140,7 +140,7 @@ class Gpu:
         """Returns the array on the device, and a function that reads it back."""
         start = self.GUARD + misalign * array.itemsize
         end = start + array.nbytes
-        image = np.full(end + self.GUARD, GUARD_BYTE, np.uint8)
+        image = np.full(max(end + self.GUARD, 8), GUARD_BYTE, np.uint8)  # PyTorch cannot view less
         image[start:end] = np.frombuffer(array.tobytes(), np.uint8)
         if tf_optim_kernels.cuda.emulated:
             memory, dtype = image, array.dtype

@@ -1,4 +1,4 @@
-"""The comparisons that both the tests and scripts/check_gpu.py make."""
+"""Comparisons between devices, and with the oracle."""
 
 import numpy as np
 

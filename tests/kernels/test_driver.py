@@ -216,12 +216,14 @@ def test_a_refused_call_is_explained_and_can_be_tried_again(run, failure, parts)
         (90, 12040, 13, "12.5 90 False"),  # the driver refuses CUDA 13
         (70, 13000, 13, "12.5 70 False"),  # CUDA 13 has dropped Volta
         (87, 12080, 12, "12.5 80 False"),  # code for the start of the family
+        (103, 13000, 13, "13.0 100 False"),  # not that of sm_101, a Tegra chip
+        (101, 13000, 13, "13.0 101 False"),
         (120, 13000, 12, "13.0 120 False"),  # machine code is preferred to PTX
         (120, 12080, 12, "12.5 90 True"),
     ],
 )
 def test_the_choice_of_nvrtc(run, package, gpu, driver, major, expected):
-    variables = package("12 5 70 80 90") | package("13 0 75 80 90 100 120")
+    variables = package("12 5 70 80 90") | package("13 0 75 80 90 100 101 120")
     if can_load("libnvrtc.so.12") or any(Path("/usr/local/cuda/lib64").glob("libnvrtc.so.1?")):
         pytest.skip("this machine's own NVRTC would compete")
     script = f"t = cuda.Toolchain({gpu}); step(); print(t.version, t.architecture, t.ptx)"

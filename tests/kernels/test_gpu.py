@@ -1,5 +1,7 @@
 """These run on a GPU, or on the emulation that scripts/check_native.sh builds."""
 
+import concurrent.futures
+
 import numpy as np
 import pytest
 import tf_optim_kernels
@@ -73,11 +75,12 @@ class TestDlpack:
 
     @pytest.fixture
     def bind(self, make):
-        def bind(weights, gradient, sums=None):
+        def bind(weights, gradient, sums=None, **options):
             settings = [make(x, "float64") for x in [*arrays.common_settings(rate=1.0), 1.0]]
             sums = make([[0] * arrays.SUM_COUNT], "float64") if sums is None else sums
             plan = "v1 variables=1\nsgd id=0"
-            return tf_optim_kernels.cuda.bind_apply(plan, [weights], [gradient], settings, sums)
+            operands = [weights], [gradient], settings, sums
+            return tf_optim_kernels.cuda.bind_apply(plan, *operands, **options)
 
         return bind
 
@@ -89,6 +92,26 @@ class TestDlpack:
         del gradient
         call.enqueue()
         assert weights.tolist() == [5, 2]
+
+    def test_a_thread_with_no_context(self, make, bind):
+        weights = make([8, 8], "float32")
+        call = bind(weights, make([1, 2], "float32"))
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(call.enqueue).result()
+        assert weights.tolist() == [7, 6]
+
+    def test_a_call_waits_for_earlier_work_on_its_stream(self, make, bind):
+        if tf_optim_kernels.cuda.emulated:
+            pytest.skip("PyTorch has no streams on the emulation")
+        torch = pytest.importorskip("torch")
+        stream = torch.cuda.Stream()
+        weights, gradient = make([8, 8], "float32"), make([1, 2], "float32")
+        call = bind(weights, gradient, stream=stream.cuda_stream)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            gradient *= 2
+            call.enqueue()
+            assert weights.tolist() == [6, 4]
 
     def test_a_producer_that_takes_no_stream(self, make, bind):
         class LikeTensorFlow:

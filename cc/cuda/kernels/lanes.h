@@ -117,12 +117,17 @@ class WarpLanesWith {
     return sum;
   }
 
+#if __CUDA_ARCH__ >= 800
+  static TF_OPTIM_INLINE uint32_t Max(uint32_t x) { return __reduce_max_sync(kAllLanes, x); }
+  static TF_OPTIM_INLINE uint32_t Min(uint32_t x) { return __reduce_min_sync(kAllLanes, x); }
+#else
   static TF_OPTIM_INLINE uint32_t Max(uint32_t x) {
     return Combine(x, [](uint32_t a, uint32_t b) { return tf_optim::Max(a, b); });
   }
   static TF_OPTIM_INLINE uint32_t Min(uint32_t x) {
     return Combine(x, [](uint32_t a, uint32_t b) { return tf_optim::Min(a, b); });
   }
+#endif
   static TF_OPTIM_INLINE double Total(double x) {
     return Combine(x, [](double a, double b) { return a + b; });
   }
