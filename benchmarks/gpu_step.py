@@ -84,7 +84,7 @@ def our_step(weights: list[torch.Tensor], gradients: list[torch.Tensor], variant
         if variant.ema:
             state.append(weight.to(variant.ema, copy=True))
     common = arrays.common_settings(
-        step=2, rate=LEARNING_RATE, weight_decay=WEIGHT_DECAY, average_rate=1 - EMA_MOMENTUM
+        step=2, rate=LEARNING_RATE, weight_decay=WEIGHT_DECAY, average_weight=1 - EMA_MOMENTUM
     )
     settings = on_device(common + ADAM_COEFFICIENTS, device)
     sums = torch.zeros(count, arrays.SUM_COUNT, dtype=torch.float64, device=device)

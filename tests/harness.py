@@ -102,13 +102,13 @@ def gap(values, dtype):
 
 def int8_gap(member, name):
     """The distance from each stored value to the farther of the codes beside it."""
-    slot = next(slot for slot in member.layout.kernel.slots if slot.name == name)
+    slot = next(slot for slot in member.spec.kernel.slots if slot.name == name)
     top = 127 if slot.signed else 255
     codes = member.arrays[name].numpy().astype(int) & top
 
     def decoded(codes):
         arrays = {**member.arrays, name: np.clip(codes, 0, top).astype(np.uint8)}
-        return as_float64(storage.decode_slot(arrays, slot, member.layout.geometry))
+        return as_float64(storage.decode_slot(arrays, slot, member.spec.geometry))
 
     return np.maximum(decoded(codes + 1) - decoded(codes), decoded(codes) - decoded(codes - 1))
 
@@ -199,7 +199,7 @@ class Run:
 
     def arrays(self, index):
         """A variable's state as it is stored."""
-        return self.optimizer._engine.member(self.variables[index]).arrays
+        return self.optimizer._engine.var_state(self.variables[index]).arrays
 
 
 class CheckedRun(Run):
@@ -214,7 +214,7 @@ class CheckedRun(Run):
         self.tolerance, self._peaks = tolerance, {}
         options.pop("front_end", None), options.pop("mode", None), options.pop("gated", None)
         # A rule that spares idle rows puts 1e-25 in place of each 0 in a listed row.
-        self._trace = 1e-22 * self.optimizer._recipe.rule.spares_idle
+        self._trace = 1e-22 * self.optimizer._recipe.rule.skips_unlisted_rows
         self.oracle = Oracle(self.oracle_name, self.weights, **options)
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):
@@ -257,7 +257,7 @@ class CheckedRun(Run):
         for name, expected in parameter.slots.items():
             slack = gap(expected, arrays[name].dtype)
             if arrays[name].dtype == tf.uint8:
-                slack = int8_gap(self.optimizer._engine.member(variable), name)
+                slack = int8_gap(self.optimizer._engine.var_state(variable), name)
             actual = along_rows(state[name], np.shape(expected))
             # A value near 0 keeps the rounding error of the larger ones that it came from.
             last = np.abs(old.slots.get(name, 0))

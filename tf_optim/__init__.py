@@ -7,17 +7,17 @@ import wrapt
 
 from tf_optim._backends.native import library as _library
 from tf_optim._base import front_ends as _front_ends
-from tf_optim._spec.grouping import Group, layerwise_decay
+from tf_optim._config.grouping import Group, layerwise_decay
 
 if TYPE_CHECKING:
     from tf_optim import distribute
     from tf_optim import keras3 as keras3
     from tf_optim import legacy as legacy
+    from tf_optim._config.formats import QuantizeSpec
     from tf_optim._loaders.config import load_config
     from tf_optim._loaders.from_keras import from_keras
     from tf_optim._loaders.hparams import from_hparams
     from tf_optim._quantization.quantizer import Quantizer, quantize
-    from tf_optim._spec.formats import QuantizeSpec
     from tf_optim._tools.range_test import find_learning_rate
     from tf_optim.keras3 import (
         SGD,
@@ -91,7 +91,7 @@ __all__ = [
 ]
 
 _DEFINED_IN = {
-    "QuantizeSpec": "_spec.formats",
+    "QuantizeSpec": "_config.formats",
     "Quantizer": "_quantization.quantizer",
     "find_learning_rate": "_tools.range_test",
     "from_hparams": "_loaders.hparams",

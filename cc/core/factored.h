@@ -136,7 +136,7 @@ TF_OPTIM_STAGE void UpdateAxisMoment(const Settings& s, const Axis& axis, int64_
   const float length = static_cast<float>(axis.length);
   L::Each(0, size, [&](int i, int pos) {
     moment[pos] =
-        ApproachPositive(moment[pos], sums[i] / length + rule.epsilon_1, rule.one_minus_decay);
+        LerpPositive(moment[pos], sums[i] / length + rule.epsilon_1, rule.one_minus_decay);
     factor[pos] = 1 / sqrtf(moment[pos]);
   });
 }

@@ -23,7 +23,7 @@ struct Settings {
   float clip_value;
   float clip_scale;
   float decay;  // rate * weight decay
-  float average_rate;
+  float average_weight;
   float coefficients[kMaxCoefficients];
   float rule_sums[kSumCount - kRuleSums];  // of the statistics pass, during the update
   char* scratch;
@@ -44,7 +44,7 @@ TF_OPTIM_INLINE void LoadSettings(const Call& call, const Tensor& t, Pass pass, 
   const uint32_t stream = call.streams.data != nullptr ? word(own(call.streams)) : t.id;
   s.key = Absorb(Absorb(Mix(call.seed), word(step)), stream);
   s.first_update = step == 1;
-  s.moving = read(kRate) != 0;
+  s.moving = read(kLearningRate) != 0;
   s.overwrite = read(kOverwrite) != 0;
   s.zero_infs = call.zero_infs;
   s.zero_nans = call.zero_nans;
@@ -55,8 +55,8 @@ TF_OPTIM_INLINE void LoadSettings(const Call& call, const Tensor& t, Pass pass, 
                             : call.micro_step_weight;
   s.clip_value = read_float(kClipValue);
   s.clip_scale = read_float(kClipScale);
-  s.decay = static_cast<float>(read(kRate) * read(kWeightDecay));
-  s.average_rate = read_float(kAverageRate);
+  s.decay = static_cast<float>(read(kLearningRate) * read(kWeightDecay));
+  s.average_weight = read_float(kAverageWeight);
   for (int k = 0; k < kMaxCoefficients; ++k) {
     const int index = kCommonSettings + k;
     s.coefficients[k] = index < call.setting_count ? read_float(index) : 0.0f;

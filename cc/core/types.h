@@ -41,10 +41,10 @@ enum SettingIndex : int {
   kSaturate,       // 0 is off
   kClipValue,      // 0 is off
   kClipScale,      // from norm clipping
-  kRate,           // at 0 the weights keep their bits
+  kLearningRate,   // at 0 the weights keep their bits
   kWeightDecay,
-  kAverageRate,  // 1 - momentum of the moving average
-  kOverwrite,    // non-zero: the weights take the average's value
+  kAverageWeight,  // 1 - momentum of the moving average
+  kOverwrite,      // non-zero: the weights take the average's value
   kCommonSettings,
 };
 

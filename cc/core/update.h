@@ -75,7 +75,7 @@ TF_OPTIM_INLINE void ClearAccumulator(const Tensor& t, const Tile& tile) {
 template <class L>
 TF_OPTIM_INLINE void AdvanceAverage(const Tensor& t, const Settings& s, const Tile& tile,
                                     const float* p, Request<L>& request) {
-  const float rate = s.average_rate;
+  const float rate = s.average_weight;
   if constexpr (kHasBlocks<L>) {
     if (t.average.dtype == DType::kBFloat16 && rate != 1 && !s.overwrite && L::Blocks::Fit(tile)) {
       return L::Blocks::Average(p, rate, tile, s.key, t.average);
@@ -86,7 +86,7 @@ TF_OPTIM_INLINE void AdvanceAverage(const Tensor& t, const Settings& s, const Ti
   if (rate == 1) {
     L::Each(0, tile.size, [=](int i, int) { average[i] = p[i]; });
   } else {
-    L::Each(0, tile.size, [=](int i, int) { average[i] = Approach(average[i], p[i], rate); });
+    L::Each(0, tile.size, [=](int i, int) { average[i] = Lerp(average[i], p[i], rate); });
   }
   Store<L>(average, tile, s.key, kAverageStream, t.average);
   if (s.overwrite && s.moving && tile.open) {

@@ -189,7 +189,7 @@ class CpuBlocks {
       const Halves bits = LoadHalves(stored + at);
       const auto part = [&](int k) TF_OPTIM_INLINE_LAMBDA {
         const Floats weights = LoadVector<Floats>(p + at + k * kWordsPerVector);
-        return Approach(Floats(Widen(bits, k)), weights, rate);
+        return Lerp(Floats(Widen(bits, k)), weights, rate);
       };
       StoreHalves(noise.RoundWithCare(part(0), part(1)), stored + at);
       noise.Advance();

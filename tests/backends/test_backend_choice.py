@@ -12,8 +12,8 @@ import tf_optim_kernels
 
 import tf_optim
 from tests.harness import needs_xla, run_python
-from tf_optim._backends import choice, guarded
-from tf_optim._backends.native import backend, library, selfcheck, specimens
+from tf_optim._backends import choice, fallback
+from tf_optim._backends.native import backend, kernel_self_test, library, selfcheck
 from tf_optim._base import compat, front_ends
 from tf_optim._quantization import site
 
@@ -43,8 +43,8 @@ def ops(monkeypatch):
     monkeypatch.setattr(library, "load", lambda: loaded)
     for module in (backend, choice):
         monkeypatch.setattr(module, "device_type", lambda device: "GPU")
-    monkeypatch.setattr(guarded, "local_gpu", lambda device: GPU)
-    monkeypatch.setattr(guarded, "_check", functools.cache(guarded._check.__wrapped__))
+    monkeypatch.setattr(fallback, "local_gpu", lambda device: GPU)
+    monkeypatch.setattr(fallback, "_check", functools.cache(fallback._check.__wrapped__))
     monkeypatch.setattr(choice, "_warned", set())
     return loaded.ops
 
@@ -52,13 +52,13 @@ def ops(monkeypatch):
 @pytest.fixture
 def checked(ops, monkeypatch):
     """The specimens that are checked, each with whether XLA compiles it."""
-    made, fault = [], specimens.Specimen.fault
+    made, fault = [], kernel_self_test.KernelTest.fault
 
     def noted(self, device, compiled):
         made.append((self, compiled))
         return fault(self, device, compiled)
 
-    monkeypatch.setattr(specimens.Specimen, "fault", noted)
+    monkeypatch.setattr(kernel_self_test.KernelTest, "fault", noted)
     return made
 
 
@@ -237,7 +237,7 @@ def test_xla_under_an_old_tensorflow_has_a_cure(ops, monkeypatch):
 def test_each_local_gpu_is_checked_for_itself(monkeypatch):
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind: ["first", "second"])
     devices = ["", "/job:ps/task:3/device:GPU:1", "/GPU:2"]
-    assert [guarded.local_gpu(device) for device in devices] == ["/GPU:0", "/GPU:1", None]
+    assert [fallback.local_gpu(device) for device in devices] == ["/GPU:0", "/GPU:1", None]
 
 
 def test_the_check_needs_neither_eager_execution_nor_keras_3():
@@ -245,15 +245,16 @@ def test_the_check_needs_neither_eager_execution_nor_keras_3():
         import warnings
         import numpy as np, tensorflow as tf, {front_ends.legacy_package()} as keras
         from tf_optim import legacy
-        from tf_optim._backends import choice, guarded
+        from tf_optim._backends import choice
+        from tf_optim._backends import fallback
 
         warnings.filterwarnings("error", "tf_optim")
         tf.compat.v1.disable_eager_execution()
-        choice.device_type, guarded.local_gpu = lambda _: "GPU", lambda _: "/CPU:0"
+        choice.device_type, fallback.local_gpu = lambda _: "GPU", lambda _: "/CPU:0"
         model = keras.Sequential([keras.layers.Dense(1, input_shape=(2,))])
         model.compile(legacy.Adam(), "mse")
         model.train_on_batch(np.ones((4, 2)), np.ones(4))
-        print(model.optimizer.active_backend, guarded._check.cache_info().currsize)
+        print(model.optimizer.active_backend, fallback._check.cache_info().currsize)
     """
     assert run_python(code).split() == ["native", "4"]
 

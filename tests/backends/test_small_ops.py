@@ -7,7 +7,7 @@ import tensorflow as tf
 from scripts import count_launches
 from tests import table
 from tests.harness import CheckedRun, needs_xla
-from tf_optim._backends.native import condense, library, specimens, translation
+from tf_optim._backends.native import fuse_scalar_ops, kernel_self_test, library, translation
 
 # What scripts/count_launches.py gives for release a180c68, on the front end that has the fewer.
 RELEASED = dict(zip(count_launches.CASES, (18, 59, 152), strict=True))
@@ -29,7 +29,7 @@ def compare(function, *arguments, left=()):
 
     @tf.function(autograph=False)
     def run(*arguments):
-        results = condense.condensed(function(*arguments))
+        results = fuse_scalar_ops.fuse(function(*arguments))
         assert live_ops(results) == {"TfOptimScalars", *left}
         traced.update(op.type for op in results[0].graph.get_operations())
         return results
@@ -76,7 +76,7 @@ def test_every_translation_gives_what_the_stock_op_does():
     traced |= compare(in_float64, random.uniform(0.1, 5, 9), random.uniform(-3, 3, 9))
     traced |= compare(rearranged, random.uniform(size=(5, 4)), random.uniform(size=5))
     assert traced >= translation.TRANSLATIONS.keys()
-    assert specimens.scalars_fault("/CPU:0", False) is None
+    assert kernel_self_test.scalars_fault("/CPU:0", False) is None
 
 
 def test_what_it_cannot_do_stays_a_stock_op():
@@ -95,7 +95,7 @@ def test_a_long_chain_and_its_control_dependencies():
             x = tf.identity(x)
         for _ in range(1100):
             x = tf.abs(x)
-        (x,) = condense.condensed([x])
+        (x,) = fuse_scalar_ops.fuse([x])
         assert [op.type for op in x.op.inputs[0].op.control_inputs] == ["Assert"]
         return x
 

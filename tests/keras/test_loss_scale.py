@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import training as models
-from tf_optim._state import saving
+from tf_optim._checkpoint import saving
 
 M = float(np.finfo(np.float32).max)
 every_backend = pytest.mark.parametrize("backend", ["native", "portable"])

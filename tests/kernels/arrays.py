@@ -39,12 +39,12 @@ def common_settings(
     clip_scale=1.0,
     rate=1e-3,
     weight_decay=0.0,
-    average_rate=1.0,
+    average_weight=1.0,
     overwrite=False,
 ):
     """In the order of SettingIndex."""
     conditioning = [gradient_scale, saturate, clip_value, clip_scale]
-    return [action, step, *conditioning, rate, weight_decay, average_rate, overwrite]
+    return [action, step, *conditioning, rate, weight_decay, average_weight, overwrite]
 
 
 @dataclasses.dataclass

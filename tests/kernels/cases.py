@@ -296,7 +296,7 @@ class Case:
         """Returns a call on this case's own state, and its gradients in the oracle's form."""
         drawn = [variable.gradient(self.rng, self.cleans) for variable in self.variables]
         averaging = {
-            "average_rate": 1 if step == 1 else 0.25,
+            "average_weight": 1 if step == 1 else 0.25,
             "overwrite": step == self.overwrite_at,
         }
         settings = self.settings | averaging | {"rate": RATE} | settings

@@ -107,7 +107,7 @@ def lone_call(rule, size, slots, average):
         state += [np.zeros(-(-size // 256), np.int16)] * (slots == np.uint8)
     state += [np.zeros(size, average)] if average else []
     plan = f"v1 variables=1 seed=5\n{rule} id=0" + " average" * bool(average)
-    settings = arrays.common_settings(rate=RATE, average_rate=0.25) + RULES[rule].coefficients(1)
+    settings = arrays.common_settings(rate=RATE, average_weight=0.25) + RULES[rule].coefficients(1)
     return arrays.Call(plan, state, [np.zeros(size, np.float32)], settings)
 
 

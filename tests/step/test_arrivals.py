@@ -81,7 +81,7 @@ def test_a_group_may_wait_for_a_frozen_layer(front_end, keras):
     optimizer.build(model.trainable_variables)
     body.trainable = True
     optimizer.build(model.trainable_variables)
-    assert [m.layout.terms.names for m in optimizer._engine.state.members][-2:] == [("late",)] * 2
+    assert [m.spec.terms.names for m in optimizer._engine.state.members][-2:] == [("late",)] * 2
 
 
 def test_a_scale_that_was_set_earlier_reaches_a_late_variable(front_end):

@@ -51,7 +51,7 @@ def test_doctor_fails_with_the_check(monkeypatch, capsys, check):
 def test_doctor_gives_the_cause_and_the_cure(monkeypatch, capsys):
     monkeypatch.setattr(library, "load", lambda: library.Library(problem="of a test"))
     assert main(["doctor"]) == 1
-    assert f"portable, because of a test\n{library.CURE}" in capsys.readouterr().out
+    assert f"portable, because of a test\n{library.HINT}" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(

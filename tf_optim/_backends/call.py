@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import tensorflow as tf
 
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.options import Options
 from tf_optim._rules.base import Rule
-from tf_optim._spec.options import Options
-from tf_optim._state.member import Member
+from tf_optim._state.variable import VariableState
 
 SKIP, ACCUMULATE, UPDATE = 0.0, 1.0, 2.0
 # The columns of the sums that a backend returns. The last three belong to the rule.
@@ -24,9 +24,9 @@ class Settings(NamedTuple):
     saturate: Scalar = 0.0
     clip_value: Scalar = 0.0
     clip_scale: Scalar = 1.0
-    rate: Scalar = 0.0
+    learning_rate: Scalar = 0.0
     weight_decay: Scalar = 0.0
-    average_rate: Scalar = 0.0
+    average_weight: Scalar = 0.0
     overwrite: Scalar = 0.0
     micro_steps: Scalar = 1.0  # that the mean is over
     streams: Scalar = 0.0  # of the random bits
@@ -52,7 +52,7 @@ class Plain(list[tf.Tensor]):
 class Batch(NamedTuple):
     """Members of one bucket, as one replica sees them."""
 
-    members: Sequence[Member]
+    var_states: Sequence[VariableState]
     size: int  # of the bucket, and so of each vector in a call
     rule: Rule
     options: Options
@@ -63,7 +63,7 @@ class Call(NamedTuple):
     settings: Settings
     coefficients: Any = ()  # the rule's named tuple
     live: Any = True  # or for each row, whether it has had a gradient since the latest update
-    staged: frozenset[int] = frozenset()  # rows whose average waits for the second stage
+    post_updated: frozenset[int] = frozenset()  # rows whose average waits for the second stage
 
 
 class Runner(Protocol):
@@ -75,19 +75,19 @@ class Runner(Protocol):
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         """Does what `call.settings.action` says. Only the SQUARES column is meaningful."""
 
-    def condensed(self, values: Sequence[Any]) -> list[Any]:
+    def fuse(self, values: Sequence[Any]) -> list[Any]:
         """The same scalars, from fewer ops if it knows a way. Call it on the batch's device."""
 
 
-class Obstacle(NamedTuple):
+class Unsupported(NamedTuple):
     reason: str
-    cure: str | None = None
+    hint: str | None = None
 
 
 class Backend(Protocol):
     name: str
 
-    def obstacle(self, device: str, dtype: tf.DType) -> Obstacle | None:
+    def unsupported(self, device: str, dtype: tf.DType) -> Unsupported | None:
         """Why it cannot serve variables of this kind from where it is called, if it cannot."""
 
     def prepare(self, batch: Batch) -> Runner: ...

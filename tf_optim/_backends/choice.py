@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._backends import guarded
-from tf_optim._backends.call import Backend, Obstacle
+from tf_optim._backends import fallback
+from tf_optim._backends.call import Backend, Unsupported
 from tf_optim._backends.native.backend import NativeBackend, device_type
 from tf_optim._backends.portable.backend import PortableBackend
 from tf_optim._base import compat
@@ -22,7 +22,9 @@ class Choice(NamedTuple):
     @property
     def reason(self) -> str | None:
         """Why the backend is not the native one. On a GPU, that can come to light at any step."""
-        failure = self.backend.failure if isinstance(self.backend, guarded.GuardedBackend) else None
+        failure = (
+            self.backend.failure if isinstance(self.backend, fallback.FallbackBackend) else None
+        )
         return failure.reason if failure else self.cause
 
     @property
@@ -35,24 +37,24 @@ def choose(wanted: str, device: str, dtype: tf.DType) -> Choice:
         return Choice(PORTABLE, 'backend="portable" was asked for')
     if compat.in_export():
         return Choice(PORTABLE, "a SavedModel holds stock ops only")
-    obstacle, on_gpu = NATIVE.obstacle(device, dtype), device_type(device) == "GPU"
-    if obstacle is None:
-        gpu = guarded.local_gpu(device) if on_gpu and wanted == "auto" else None
-        return Choice(guarded.GuardedBackend(gpu, NATIVE, PORTABLE, _warn) if gpu else NATIVE)
-    reason, cure = obstacle
+    unsupported, on_gpu = NATIVE.unsupported(device, dtype), device_type(device) == "GPU"
+    if unsupported is None:
+        gpu = fallback.local_gpu(device) if on_gpu and wanted == "auto" else None
+        return Choice(fallback.FallbackBackend(gpu, NATIVE, PORTABLE, _warn) if gpu else NATIVE)
+    reason, hint = unsupported
     if wanted == "native":
-        raise RuntimeError(f'backend="native" is not available, because {reason}. {cure or ""}')
-    if cure or on_gpu:
-        _warn(obstacle)
+        raise RuntimeError(f'backend="native" is not available, because {reason}. {hint or ""}')
+    if hint or on_gpu:
+        _warn(unsupported)
     return Choice(PORTABLE, reason)
 
 
-def _warn(obstacle: Obstacle) -> None:
-    reason, cure = obstacle
+def _warn(unsupported: Unsupported) -> None:
+    reason, hint = unsupported
     if reason not in _warned:
         _warned.add(reason)
-        cure = cure or 'backend="portable" chooses it with no warning.'
-        message = f"tf_optim is using its slower portable backend, because {reason}. {cure}"
+        hint = hint or 'backend="portable" chooses it with no warning.'
+        message = f"tf_optim is using its slower portable backend, because {reason}. {hint}"
         warnings.warn(message, stacklevel=3)
 
 

@@ -355,7 +355,7 @@ class Keras3Fields:
     """What a Keras 3 optimizer keeps."""
 
     counter = _field("_iterations")
-    rate = _field("_learning_rate")
+    learning_rate = _field("_learning_rate")
     own_variables = _field("_variables")
     trainable_variables = _field("_trainable_variables")
     indices = _field("_trainable_variables_indices")

@@ -8,9 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tf_optim._base import checks
+from tf_optim._config import options
+from tf_optim._config.options import Options
 from tf_optim._rules.base import Rule
-from tf_optim._spec import options
-from tf_optim._spec.options import Options
 
 _POSITIONAL, _KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
@@ -63,9 +63,9 @@ def gather(
 
 
 def docstring(summary: str, rule: type[Rule]) -> str:
-    rate = "    learning_rate: A number, a schedule, or a function without arguments.\n"
-    rate *= not rule.only_groups
-    rule_text = inspect.cleandoc(rule.__doc__ or "").replace("Args:\n", "Args:\n" + rate)
+    learning_rate = "    learning_rate: A number, a schedule, or a function without arguments.\n"
+    learning_rate *= not rule.only_groups
+    rule_text = inspect.cleandoc(rule.__doc__ or "").replace("Args:\n", "Args:\n" + learning_rate)
     shared = textwrap.indent(textwrap.dedent(options.DOC).strip(), "    ")
     return f"{inspect.cleandoc(summary)}\n\n{rule_text}\n{shared}\n"
 

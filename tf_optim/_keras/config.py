@@ -8,14 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
+from tf_optim._config import grouping
+from tf_optim._config.formats import QuantizeSpec
+from tf_optim._config.grouping import Group, Match
+from tf_optim._config.selection import Exclusions
 from tf_optim._rules.custom import CustomRule
-from tf_optim._spec import grouping
-from tf_optim._spec.formats import QuantizeSpec
-from tf_optim._spec.grouping import Group, Match
-from tf_optim._spec.selection import Exclusions
-from tf_optim._step import remembered
+from tf_optim._step import saved_groups
 from tf_optim._step.engine import Engine
-from tf_optim._step.remembered import Remembered
+from tf_optim._step.saved_groups import SavedGroups
 
 _RATES = ("learning_rate", "lr_factor")
 FUNCTIONS = ("gradient_transformers", "gradient_aggregator")
@@ -26,9 +26,9 @@ def plain(optimizer: Any, value: Any) -> Any:
         value = grouping.as_dict(value)
     if isinstance(value, QuantizeSpec):
         value = dataclasses.asdict(value)
-    if isinstance(value, grouping.Lender):
+    if isinstance(value, grouping.GroupOptimizer):
         # The number tells one optimizer in two groups from two that are alike.
-        number = optimizer._engine.rulebook.recipes.index(value._recipe)  # type: ignore[attr-defined]
+        number = optimizer._engine.resolver.recipes.index(value._recipe)  # type: ignore[attr-defined]
         name = optimizer._registered_name(type(value))
         return {"class": name, "number": number, "config": value.get_config()}  # type: ignore[attr-defined]
     if isinstance(value, Mapping):
@@ -36,7 +36,7 @@ def plain(optimizer: Any, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(optimizer, part) for part in value]
     if scalars.is_schedule(value):
-        return optimizer._serialize_rate(value)
+        return optimizer._serialize_schedule(value)
     return optimizer._current(value) if checks.is_live(value) else value
 
 
@@ -55,7 +55,7 @@ def settings(optimizer: Any, always: Collection[str]) -> dict[str, Any]:
 def resolved(optimizer: Any) -> dict[str, Any]:
     """What the arguments alone do not say: the variables that they turned out to mean."""
     engine: Engine = optimizer._engine
-    exclusions, patterns = engine.recipe.exclusions, engine.rulebook.patterns
+    exclusions, patterns = engine.recipe.exclusions, engine.resolver.patterns
     found = {
         "class": optimizer._namespace + type(optimizer).__name__,
         "excluded_paths": exclusions.variables.as_patterns(),
@@ -65,7 +65,7 @@ def resolved(optimizer: Any) -> dict[str, Any]:
     for name in filter(optimizer._has_own, FUNCTIONS):
         functions = tf.nest.flatten(getattr(optimizer, name))
         found[name] = [optimizer._registered_name(function) for function in functions]
-    awaited = remembered.awaited_by(engine.rulebook, engine.unknown)
+    awaited = saved_groups.awaited_by(engine.resolver, engine.unknown)
     if engine.remembered is not None and engine.remembered.patterns == patterns:
         earlier = engine.remembered.config
         awaited += earlier.get("awaited", [])
@@ -83,7 +83,7 @@ def take_up(optimizer: Any, found: Mapping[str, Any], custom_objects: Any = None
     try:
         names = checks.regexes("excluded_names", found["excluded_names"])
         exclusions = Exclusions(Match(list(found["excluded_paths"])), names)
-        recalled = Remembered.from_config(found, engine.rulebook.patterns)
+        recalled = SavedGroups.from_config(found, engine.resolver.patterns)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"`resolved` is not what `get_config` wrote: {error!r}") from None
     decays = engine.recipe.exclusions.decays
@@ -122,7 +122,7 @@ def revived(cls: Any, config: Mapping[str, Any], custom_objects: Any) -> dict[st
         is_schedule = key in _RATES or (
             key != "optimizer" and {"class_name", "config"} <= set(value)
         )
-        return cls._deserialize_rate(value, custom_objects) if is_schedule else value
+        return cls._deserialize_schedule(value, custom_objects) if is_schedule else value
 
     def each(values: Mapping[str, Any]) -> dict[str, Any]:
         return {key: revive(key, value) for key, value in values.items()}

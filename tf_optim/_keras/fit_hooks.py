@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._step import averaging, lag
+from tf_optim._step import averaging, schedule_free
 from tf_optim._step.engine import Engine
 
 
@@ -25,8 +25,8 @@ def _optimizer(model: Any) -> Any:
 
 def _lagging_optimizer(model: Any) -> Any:
     optimizer = _optimizer(model)
-    recipes = () if optimizer is None else optimizer._engine.rulebook.recipes
-    return optimizer if any(lag.is_lagging(recipe.rule) for recipe in recipes) else None
+    recipes = () if optimizer is None else optimizer._engine.resolver.recipes
+    return optimizer if any(schedule_free.is_lagging(recipe.rule) for recipe in recipes) else None
 
 
 def _resume(optimizer: Any, model: Any) -> None:
@@ -36,7 +36,7 @@ def _resume(optimizer: Any, model: Any) -> None:
         return
     variables = model.trainable_variables
     if engine.archive.held and variables:
-        optimizer._meet(variables)
+        optimizer._maybe_build(variables)
     if engine.built:
         averaging.resume(engine, list(filter(None, map(engine.settled().find, variables))))
 

@@ -10,10 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import checks, compat, views
+from tf_optim._config.formats import as_spec
 from tf_optim._quantization import fake
 from tf_optim._quantization.quantizer import BACKWARD, FORWARD, site_of
 from tf_optim._quantization.site import with_gradient
-from tf_optim._spec.formats import as_spec
 from tf_optim._state import quantizer as state
 
 if TYPE_CHECKING:

@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import tensorflow as tf
 
-from tf_optim._backends import choice, hooks
+from tf_optim._backends import choice, python_rule
 from tf_optim._base import checks, compat, replicas, scalars, views
+from tf_optim._checkpoint import messages, trackables
+from tf_optim._config import grouping
+from tf_optim._config.options import Options
+from tf_optim._config.selection import Exclusions
 from tf_optim._keras import arguments, config, extension_points, fit_hooks, transformers
 from tf_optim._keras.subclass_state import SubclassState
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.custom import CustomRule
-from tf_optim._rules.recipe import Recipe
-from tf_optim._spec import grouping
-from tf_optim._spec.options import Options
-from tf_optim._spec.selection import Exclusions
-from tf_optim._state import checkpoints, notices, state
-from tf_optim._step import averaging, gradients, lag, loss_scale, report, terms
+from tf_optim._rules.recipe import OptimizerConfig
+from tf_optim._state import state
+from tf_optim._step import averaging, gradients, loss_scale, report, resolver, schedule_free
 from tf_optim._step.engine import Engine
 from tf_optim._step.loss_scale import LossScaling
 
@@ -30,7 +31,7 @@ class _Wrapping(threading.local):
     missing: list[Any] | None = None  # the variables without a gradient, while a subclass runs
 
 
-class Optimizer(Constructor, grouping.Lender, compat.Branch):
+class Optimizer(Constructor, grouping.GroupOptimizer, compat.Branch):
     """A constructor supplies the rule, and a front end the stock base and `engine.Host`."""
 
     _rule: ClassVar[type[Rule]] = CustomRule
@@ -76,25 +77,31 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         # A config may be passed to the constructor as it is.
         values = config.revived(cls, {**values, **given} if "resolved" in values else values, None)
         given |= {name: values[name] for name in given.keys() & values.keys()}
-        rate = given.get("learning_rate")
+        learning_rate = given.get("learning_rate")
         if "learning_rate" in given:
-            rate = grouping.check_rate("learning_rate", rate)
-            if isinstance(rate, tf.Tensor) and tf.executing_eagerly():
-                rate = grouping.check_rate("learning_rate", float(rate))
+            learning_rate = grouping.check_learning_rate("learning_rate", learning_rate)
+            if isinstance(learning_rate, tf.Tensor) and tf.executing_eagerly():
+                learning_rate = grouping.check_learning_rate("learning_rate", float(learning_rate))
         rule = self._rule(**{name: given[name] for name in checks.field_names(self._rule)})
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         functions = transformers.check(values.get("gradient_transformers"))
         self._check_options(options)
         for name in filter(values.get, config.FUNCTIONS):
             options.check_micro_steps_are_summed(f"`{name}`")
-        terms.warn_of_micro_steps(options, rate)
-        self._start(Recipe(self, rule, options, rate), rate, values, functions)
+        resolver.warn_of_micro_steps(options, learning_rate)
+        self._start(
+            OptimizerConfig(self, rule, options, learning_rate), learning_rate, values, functions
+        )
 
     def _start(
-        self, recipe: Recipe, rate: Any, values: Mapping[str, Any], functions: list[Any]
+        self,
+        recipe: OptimizerConfig,
+        learning_rate: Any,
+        values: Mapping[str, Any],
+        functions: list[Any],
     ) -> None:
         engine = Engine(self, recipe)
-        self._start_stock_base(rate, values)
+        self._start_stock_base(learning_rate, values)
         self.__dict__.update(gradient_transformers=functions)
         self._attach(engine)
         if values.get("resolved"):
@@ -105,10 +112,10 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             _engine=engine,
             _recipe=engine.recipe,
             _subclass_state=SubclassState(engine),
-            _node=checkpoints.Node(engine),
+            _node=trackables.Node(engine),
             _wrapping=_Wrapping(),
         )
-        if lag.is_lagging(engine.recipe.rule) or self._front_end == "legacy":
+        if schedule_free.is_lagging(engine.recipe.rule) or self._front_end == "legacy":
             fit_hooks.install(self._keras)
 
     # What a front end adds
@@ -119,7 +126,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
         raise NotImplementedError
 
-    def _make_hooks(self) -> hooks.Hooks:
+    def _make_hooks(self) -> python_rule.Hooks:
         raise NotImplementedError
 
     def _own_name(self) -> str:
@@ -138,11 +145,11 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         """Takes in the variables that a subclass has added."""
         raise NotImplementedError
 
-    def _serialize_rate(self, rate: Any) -> Any:
+    def _serialize_schedule(self, learning_rate: Any) -> Any:
         raise NotImplementedError
 
     @classmethod
-    def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
+    def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:
         raise NotImplementedError
 
     def _state_in_config(self, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -159,8 +166,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
         return replicas.scope_of(self)
 
     def _rate_variable(self) -> tf.Variable | None:
-        rate = self._rate_source()
-        return views.unwrap(rate) if views.is_variable(rate) else None
+        learning_rate = self._rate_source()
+        return views.unwrap(learning_rate) if views.is_variable(learning_rate) else None
 
     @classmethod
     def _registered_name(cls, value: Any) -> str:
@@ -219,12 +226,18 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
                 stacklevel=5,
             )
 
-    def _checked_rate(self, rate: Any) -> Any:
-        is_known = isinstance(rate, tf.Tensor) and tf.executing_eagerly() and not rate.shape.rank
-        rate = grouping.check_rate("learning_rate", float(rate) if is_known else rate)
-        if callable(rate):
-            self._recipe.rule.check(rate, self._recipe.options)
-        return rate
+    def _checked_learning_rate(self, learning_rate: Any) -> Any:
+        is_known = (
+            isinstance(learning_rate, tf.Tensor)
+            and tf.executing_eagerly()
+            and not learning_rate.shape.rank
+        )
+        learning_rate = grouping.check_learning_rate(
+            "learning_rate", float(learning_rate) if is_known else learning_rate
+        )
+        if callable(learning_rate):
+            self._recipe.rule.check(learning_rate, self._recipe.options)
+        return learning_rate
 
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
@@ -296,10 +309,10 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             divisor, scaling = divisor * scaling.divisor, scaling._replace(divisor=1.0)
         grads = gradients.unscaled(grads, variables, divisor)
         grads, variables = transformers.applied(self.gradient_transformers, grads, variables)
-        self._meet(variables)
+        self._maybe_build(variables)
         return grads, variables, scaling, 1.0
 
-    def _meet(self, variables: Sequence[Any]) -> None:
+    def _maybe_build(self, variables: Sequence[Any]) -> None:
         """Builds whatever these variables need."""
         raise NotImplementedError
 
@@ -335,21 +348,21 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             engine.flush(self._make_hooks() if self._hooked else None)
             self._show_count()
 
-        anchor = engine.state.members[0].variable
+        anchor = engine.state.var_states[0].variable
         return self._as_op(lambda: replicas.on_each(anchor, work), [])
 
     def _show_count(self) -> None:
         """After a step, for a front end whose `iterations` is a copy."""
 
     @tf.autograph.experimental.do_not_convert
-    def _apply_rule(self, gradient: Any, variable: Any, rate: Any, decays: bool) -> Any:
+    def _apply_rule(self, gradient: Any, variable: Any, learning_rate: Any, decays: bool) -> Any:
         """What `super()` does in a hook. Outside a step, somebody else's wrapper is calling."""
         engine = self._engine
         if self._rule is CustomRule:
             return self._recipe.rule.step(None, None, None, {})
         if engine.running.has(variable):
-            return engine.running.apply_rule(gradient, variable, rate)
-        self._meet([variable])
+            return engine.running.apply_rule(gradient, variable, learning_rate)
+        self._maybe_build([variable])
         options = self._recipe.options
         for name in options.off_default():
             if (
@@ -361,11 +374,11 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
                     f"`{name}` needs the whole step, but something calls this optimizer's update "
                     "for one variable at a time. Set it on that wrapper, or do without."
                 )
-        if any(recipe.rule.sums_pass == "measure" for recipe in engine.rulebook.recipes):
+        if any(recipe.rule.sums_pass == "measure" for recipe in engine.resolver.recipes):
             raise ValueError(
                 "YellowFin needs the whole step, and cannot update one variable alone."
             )
-        return engine.apply_rule_alone(gradient, variable, rate, decays)
+        return engine.apply_rule_alone(gradient, variable, learning_rate, decays)
 
     # State
 
@@ -373,7 +386,7 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     def active_backend(self) -> str:
         """What the latest step used, or the first one will: "native", "portable" or "hooks"."""
         if self._hooked:
-            return hooks.NAME
+            return python_rule.NAME
         wanted = self._recipe.options.backend
         chosen = self._engine.choices.values() or [choice.choose(wanted, "", tf.float32)]
         return min(each.name for each in chosen)
@@ -412,8 +425,8 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             and engine.archive.record_of(variable)
         ):
             with engine.archive.quietly():
-                self._meet([variable])
-        return engine.member(variable)
+                self._maybe_build([variable])
+        return engine.var_state(variable)
 
     @tf.autograph.experimental.do_not_convert
     def read_state(self, variable: Any) -> dict[str, tf.Tensor]:
@@ -423,13 +436,13 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
     @tf.autograph.experimental.do_not_convert
     def gate(self, variable: Any) -> tf.Variable:
         """A variable's gate. Assign 0 to an entry to close that block, and 1 to open it."""
-        member = self._member(variable)
-        if member.gate is None:
+        var_state = self._member(variable)
+        if var_state.gate is None:
             raise ValueError(
-                f"Variable '{member.layout.path}' has no gate. Give it one with "
+                f"Variable '{var_state.spec.path}' has no gate. Give it one with "
                 "`Group(..., gate_block=...)`, or a `gate` attribute and `gated=True`."
             )
-        return member.gate
+        return var_state.gate
 
     @tf.autograph.experimental.do_not_convert
     def reset_state(self, match: Any = None) -> None:
@@ -461,15 +474,15 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
 
     def _warn_of_skips(self, wrapper: Any) -> None:
         if tf.executing_eagerly():
-            if self._engine.watch is not None:
-                self._engine.watch.look()
+            if self._engine.stats is not None:
+                self._engine.stats.look()
             if not self._in_own_wrapper:
                 loss_scale.warn_if_collapsed(wrapper)
 
     def _adopt_averages(self, variables: list[Any]) -> None:
         engine = self._engine
         if engine.archive.held and not engine.built:
-            self._meet(variables)
+            self._maybe_build(variables)
         if engine.built:
             averaging.overwrite(engine, list(filter(None, map(engine.state.find, variables))))
 
@@ -494,16 +507,16 @@ class Optimizer(Constructor, grouping.Lender, compat.Branch):
             choice.warn_of_native_signatures()
         if exporting:  # a traced step captures these too
             children |= {f"setting_{k}": v for k, v in enumerate(engine.other_variables())}
-        name = checkpoints.PREFIX + self._recipe.rule.family
+        name = trackables.PREFIX + self._recipe.rule.family
         return children | {name: node.for_export if exporting else node}
 
     def restored_child(self, name: str, children: Mapping[str, Any]) -> Any:
-        if name.startswith(checkpoints.PREFIX):
+        if name.startswith(trackables.PREFIX):
             return self._node.receiver()
         if name in compat.V2Fields.COUNTERS_IN_CHECKPOINTS and name not in children:
             saved = compat.names_being_restored()
             if "inner_optimizer" not in saved:
-                notices.skipping("it was saved by another optimizer")
+                messages.skipping("it was saved by another optimizer")
         return children.get(name)
 
     @classmethod

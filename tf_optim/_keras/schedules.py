@@ -9,7 +9,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from tf_optim._base import checks
-from tf_optim._spec.hparams import HParams
+from tf_optim._config.hparams import HParams
 
 _DECAY = ("decay_steps", "decay_rate", "decay_staircase")
 # The arguments that each factor reads, and those that each scheme of "legacy" adds.

@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
 from tf_optim._base.compat import STOCK_ARRAYS, StockState
+from tf_optim._checkpoint import snapshot
+from tf_optim._checkpoint.matching import VariableId
+from tf_optim._checkpoint.snapshot import Record, Snapshot
+from tf_optim._config.selection import Exclusions
 from tf_optim._rules import muon, nadam, schedule_free
-from tf_optim._spec.selection import Exclusions
-from tf_optim._state import ledger, snapshot, state
-from tf_optim._state.layout import GRADIENT_SUM, lay_out
-from tf_optim._state.matching import Identity
-from tf_optim._state.snapshot import Record, Snapshot
+from tf_optim._state import counters, state
+from tf_optim._state.spec import GRADIENT_SUM, make_spec
 
 _SHARED_ARGUMENTS = (
     *("name", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "decay"),
@@ -154,8 +155,8 @@ def _records(reading: Reading, whole: Any) -> list[Record]:
     entries = _TRANSLATIONS.get(rule.family, _as_it_is)(held, arrays, ours)
     return [
         Record(
-            Identity(None, None, key=key),
-            None if rule.family == whole._recipe.rule.family else rule.meaning,
+            VariableId(None, None, key=key),
+            None if rule.family == whole._recipe.rule.family else rule.state_kind,
             own,
             snapshot.entries_from_the_start(own.get(GRADIENT_SUM)) | entries.get(key, {}),
         )
@@ -177,17 +178,17 @@ def _from_nadam(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
 
 def _from_muon(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
     """Keras routes by rank, so its state for some variables is of the other algorithm."""
-    entries, paths, rulebook = {}, [], ours._engine.rulebook
-    memberships = rulebook.resolve(held.variables, warn=False)
+    entries, paths, resolver = {}, [], ours._engine.resolver
+    memberships = resolver.resolve(held.variables, warn=False)
     for variable, own in zip(held.variables, memberships, strict=True):
-        key, layout = views.key_of(variable), lay_out(0, variable, rulebook.terms(own))
+        key, spec = views.key_of(variable), make_spec(0, variable, resolver.terms(own))
         if "m" not in arrays[key]:
             continue
-        if ("v" in arrays[key]) != ("v" in layout.arrays):
+        if ("v" in arrays[key]) != ("v" in spec.arrays):
             arrays[key] = {n: a for n, a in arrays[key].items() if n not in ("m", "v")}
-            entries[key] = {ledger.FIRST_STEPS: ledger.NOT_STARTED}
-            paths.append(layout.path)
-        elif "v" not in layout.arrays:
+            entries[key] = {counters.FIRST_STEPS: counters.NOT_STARTED}
+            paths.append(spec.path)
+        elif "v" not in spec.arrays:
             arrays[key][muon.MOMENTUM.name] = arrays[key].pop("m")
     if paths:
         warnings.warn(
@@ -205,9 +206,9 @@ def _from_schedule_free(held: StockState, arrays: _Arrays, ours: Any) -> _Entrie
         if schedule_free.LEAD.name in own:
             own[schedule_free.LEAD.name] -= tf.convert_to_tensor(views.unwrap(variable))
     count = held.calls // (held.attributes.get("gradient_accumulation_steps") or 1)
-    rate = float(ours._recipe.evaluate(ours._rate_source(), tf.constant(count, tf.int64)))
-    rate *= min(count / (ours.warmup_steps or 1), 1.0)
-    sums = {schedule_free.PEAK: rate, schedule_free.TOTAL: count * rate**2}
+    learning_rate = float(ours._recipe.evaluate(ours._rate_source(), tf.constant(count, tf.int64)))
+    learning_rate *= min(count / (ours.warmup_steps or 1), 1.0)
+    sums = {schedule_free.PEAK: learning_rate, schedule_free.TOTAL: count * learning_rate**2}
     return dict.fromkeys(arrays, sums)
 
 

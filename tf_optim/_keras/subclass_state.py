@@ -43,9 +43,9 @@ class SubclassState:
         state, added = self._engine.state, {}
         pending, self._pending, self._seen = self._pending, [], len(listed)
         for weight, name, variable in pending:
-            member = state.find(weight)
-            if member is not None:
-                added[state.add_extra(member, name, views.unwrap(variable))] = member.variable
+            var_state = state.find(weight)
+            if var_state is not None:
+                added[state.add_extra(var_state, name, views.unwrap(variable))] = var_state.variable
         known = {id(variable) for variable in state.variables.values()}
         for variable in [views.unwrap(variable) for variable in listed]:
             if id(variable) not in known:

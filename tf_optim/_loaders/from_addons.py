@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_optim._base import compat, front_ends, replicas, views
 from tf_optim._keras import stock
 from tf_optim._keras.addons import multi
-from tf_optim._state.layout import AVERAGE
+from tf_optim._state.spec import AVERAGE
 
 # With the type of each, since OptimizerV2 keeps a count in a float variable. Addons has already
 # worked `num_updates` into `average_decay`.

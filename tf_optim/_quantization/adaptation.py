@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tf_optim._config.formats import QuantizeSpec
 from tf_optim._quantization import log, statistics
 from tf_optim._quantization.grid import grid_of
-from tf_optim._spec.formats import QuantizeSpec
 from tf_optim._state import quantizer as state
 from tf_optim._state.quantizer import State
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._spec.formats import QuantizeSpec
+from tf_optim._config.formats import QuantizeSpec
 
 BIAS, FRACTION_BITS = 127, 23
 

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
+from tf_optim._config.formats import QuantizeSpec
 from tf_optim._quantization.grid import BIAS, FRACTION_BITS, Grid, grid_of
-from tf_optim._spec.formats import QuantizeSpec
 from tf_optim._state import codecs, random
 from tf_optim._state.random import shift_left, shift_right
 

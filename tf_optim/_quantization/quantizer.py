@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import checks
+from tf_optim._config.formats import QuantizeSpec, as_spec
 from tf_optim._quantization.site import Site, key_of, with_gradient
-from tf_optim._spec.formats import QuantizeSpec, as_spec
 from tf_optim._state import quantizer as state
 
 FORWARD, BACKWARD = "forward", "backward"

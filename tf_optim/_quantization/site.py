@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_optim._backends import choice
 from tf_optim._backends.native import library
+from tf_optim._config.formats import QuantizeSpec, check_container
 from tf_optim._quantization import adaptation, portable
-from tf_optim._spec.formats import QuantizeSpec, check_container
 from tf_optim._state import quantizer as state
 from tf_optim._state.quantizer import State
 

@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach_positive
-from tf_optim._spec.arguments import Arguments, Live, Rate
+from tf_optim._config.arguments import Arguments, LearningRate, Live
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp_positive
 
 _SLOTS = Slot("v", signed=False), Slot("delta", signed=False)
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     one_minus_rho: Scalar
     epsilon: Scalar
 
@@ -50,13 +50,13 @@ class AdadeltaRule(Rule):
         return Kernel("adadelta", _SLOTS, Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        return Coefficients(now.rate, 1 - now.setting("rho"), now.setting("epsilon"))
+        return Coefficients(now.learning_rate, 1 - now.setting("rho"), now.setting("epsilon"))
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        v = slots["v"] = approach_positive(slots["v"], g * g, c.one_minus_rho)
+        v = slots["v"] = lerp_positive(slots["v"], g * g, c.one_minus_rho)
         d = g * tf.sqrt((slots["delta"] + c.epsilon) / (v + c.epsilon))
-        slots["delta"] = approach_positive(slots["delta"], d * d, c.one_minus_rho)
-        return p - c.rate * d
+        slots["delta"] = lerp_positive(slots["delta"], d * d, c.one_minus_rho)
+        return p - c.learning_rate * d
 
 
 class Adadelta(Constructor):
@@ -66,7 +66,7 @@ class Adadelta(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         rho: Live = 0.95,
         epsilon: Live = 1e-7,
         *more: Any,

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
-from tf_optim._spec.arguments import Arguments, Live, Rate
+from tf_optim._config.arguments import Arguments, LearningRate, Live
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp
 
 _BETA_2_DECAY = -0.8
 
@@ -112,14 +112,14 @@ class AdafactorRule(Rule):
         else:
             beta_2 = now.setting("beta_2")
             one_minus_decay = (1 - beta_2) / (1 - beta_2**now.t)
-        rate = now.rate
+        learning_rate = now.learning_rate
         if self.relative_step:
             limit = now.t**-0.5
-            rate = scalars.select(now.base_rate < limit, now.base_rate, limit) * now.scale
+            learning_rate = scalars.select(now.base_lr < limit, now.base_lr, limit) * now.scale
         return Coefficients(
             one_minus_decay,
             self.epsilon_1,
-            rate,
+            learning_rate,
             float(self.multiply_by_parameter_scale),
             self.epsilon_2,
             1 / self.clip_threshold if self.clip_threshold else 0.0,
@@ -145,7 +145,7 @@ class AdafactorRule(Rule):
             g /= tf.sqrt(slots["v"])
         u = c.rho * g
         if "m" in slots:
-            u = slots["m"] = approach(slots["m"], u, c.one_minus_beta_1)
+            u = slots["m"] = lerp(slots["m"], u, c.one_minus_beta_1)
         return p - u
 
 
@@ -173,7 +173,7 @@ class Adafactor(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_2_decay: float = _BETA_2_DECAY,
         epsilon_1: float = 1e-30,
         epsilon_2: float = 1e-3,

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, SquaresRule, Tensors, Update
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     epsilon: Scalar
 
 
@@ -45,13 +45,13 @@ class AdagradRule(SquaresRule):
         return Kernel("adagrad", (accumulator,), Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        return Coefficients(now.rate, now.setting("epsilon"))
+        return Coefficients(now.learning_rate, now.setting("epsilon"))
 
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
     ) -> tf.Tensor:
         slots["accumulator"] += square
-        return p - c.rate * g / tf.sqrt(slots["accumulator"] + c.epsilon)
+        return p - c.learning_rate * g / tf.sqrt(slots["accumulator"] + c.epsilon)
 
 
 class Adagrad(Constructor):
@@ -61,7 +61,7 @@ class Adagrad(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         initial_accumulator_value: float = 0.1,
         epsilon: Live = 1e-7,
         *more: Any,

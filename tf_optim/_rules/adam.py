@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar, is_zero
+from tf_optim._config.arguments import Arguments, ArgumentsBesideDecay, LearningRate, Live
 from tf_optim._rules.base import (
     Constructor,
     Kernel,
@@ -15,10 +16,9 @@ from tf_optim._rules.base import (
     SquaresRule,
     Tensors,
     Update,
-    approach,
     clamp,
+    lerp,
 )
-from tf_optim._spec.arguments import Arguments, ArgumentsBesideDecay, Live, Rate
 
 
 class Coefficients(NamedTuple):
@@ -75,7 +75,7 @@ class AdamRule(SquaresRule):
 
     def coefficients(self, now: Update) -> Coefficients:
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
-        alpha = now.rate
+        alpha = now.learning_rate
         if self.bias_correction:
             alpha = alpha * ((1 - beta_2**now.t) ** 0.5 / (1 - beta_1**now.t))
         epsilon, clip_sigma = now.setting("epsilon"), now.setting("clip_sigma")
@@ -84,10 +84,10 @@ class AdamRule(SquaresRule):
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
     ) -> tf.Tensor:
-        v = slots["v"] = approach(slots["v"], square, c.one_minus_beta_2)
+        v = slots["v"] = lerp(slots["v"], square, c.one_minus_beta_2)
         if not is_zero(self.clip_sigma):
             g = tf.where(tf.not_equal(c.clip_sigma, 0), clamp(g, c.clip_sigma * tf.sqrt(v)), g)
-        m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
+        m = slots["m"] = lerp(slots["m"], g, c.one_minus_beta_1)
         if self.amsgrad:
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
         return p - c.alpha * m / (tf.sqrt(v) + c.epsilon)
@@ -100,7 +100,7 @@ class Adam(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,
@@ -118,7 +118,7 @@ class AdamW(Adam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         weight_decay: Live = 0.004,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
@@ -141,7 +141,7 @@ class LazyAdam(Adam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-8,
@@ -161,7 +161,7 @@ class MultistepAdam(Adam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-8,
@@ -179,7 +179,7 @@ class AdamWeightDecay(Adam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         weight_decay: Live | None = 0.0,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
@@ -198,7 +198,7 @@ class BlocksparseAdam(Adam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-8,

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
-from tf_optim._spec.arguments import Arguments, Live, Rate
+from tf_optim._config.arguments import Arguments, LearningRate, Live
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp
 
 
 class Coefficients(NamedTuple):
@@ -52,11 +52,11 @@ class AdamaxRule(Rule):
 
     def coefficients(self, now: Update) -> Coefficients:
         beta_1 = now.setting("beta_1")
-        alpha = now.rate / (1 - beta_1**now.t)
+        alpha = now.learning_rate / (1 - beta_1**now.t)
         return Coefficients(alpha, 1 - beta_1, now.setting("beta_2"), now.setting("epsilon"))
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
+        m = slots["m"] = lerp(slots["m"], g, c.one_minus_beta_1)
         v = slots["v"] = tf.maximum(tf.abs(g), c.beta_2 * slots["v"])
         return p - c.alpha * m / (v + c.epsilon)
 
@@ -68,7 +68,7 @@ class Adamax(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,

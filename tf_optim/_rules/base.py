@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
-from tf_optim._spec.options import Options
+from tf_optim._config.options import Options
 
 Tensors = dict[str, tf.Tensor]
 
@@ -39,15 +39,17 @@ class Update:
     """The values from which an update's coefficients follow."""
 
     t: Scalar  # the number of the update, from 1, for each variable since its own start
-    base_rate: Scalar
+    base_lr: Scalar
     scale: Scalar
-    rate: Scalar  # base_rate * scale
+    learning_rate: Scalar  # base_lr * scale
     setting: Callable[[str], Scalar]  # a field of the rule, with the groups' values in place
     tuned: Mapping[str, tf.Tensor]  # what `tune` returned
     weight_decay: Scalar  # per unit of the rate
     carried: Mapping[str, Scalar]  # as the latest update left them
     live: Any  # whether each variable has a gradient
-    sparse: Scalar  # 1 where `step` meets rows that it does not list, if the rule `spares_idle`
+    sparse: (
+        Scalar  # 1 where `step` meets rows that it does not list, if the rule `skips_unlisted_rows`
+    )
 
 
 class Observation(NamedTuple):
@@ -81,7 +83,7 @@ class Rule(checks.Record, abc.ABC):
     decay_setting: ClassVar[str] = "weight_decay"
     owns_decay: ClassVar[bool] = False
     # Whether `step` treats a gradient of 0 as a row that a sparse gradient does not list.
-    spares_idle: ClassVar[bool] = False
+    skips_unlisted_rows: ClassVar[bool] = False
     # Those of `grouping.ROUTING` that it takes from a group.
     routed_by: ClassVar[tuple[str, ...]] = ()
     # Whether each variable must have one group's optimizer, which may then clip by itself.
@@ -98,7 +100,7 @@ class Rule(checks.Record, abc.ABC):
         """Returns the new weights, and replaces the values in `slots`."""
 
     @property
-    def meaning(self) -> str:
+    def state_kind(self) -> str:
         """Saved slots suit a rule with the same slots and the same meaning."""
         return self.family
 
@@ -121,19 +123,23 @@ class Rule(checks.Record, abc.ABC):
             f"not for {self.title or type(self).__name__.removesuffix('Rule')}."
         )
 
-    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> "Rule":
+    def for_variable(
+        self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]
+    ) -> "Rule":
         """The rule for one variable, whose groups give it `settings`."""
         return self
 
-    def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+    def scheduled_lr(
+        self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
+    ) -> Scalar:
         """The rate of the optimizer's update `number`, for a rule with a schedule of its own."""
         return rate
 
-    def shown_rate(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+    def reported_lr(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
         """The rate as summaries and logs give it."""
         return rate
 
-    def decay_per_rate(self, weight_decay: Scalar, base_rate: Scalar, warmth: Scalar) -> Scalar:
+    def decay_per_lr(self, weight_decay: Scalar, base_lr: Scalar, warmup_factor: Scalar) -> Scalar:
         """What the step multiplies by the rate. `warmth` is the factor of `warmup_steps`."""
         return weight_decay
 
@@ -161,7 +167,7 @@ class Rule(checks.Record, abc.ABC):
         """The next values of those scalars, and anything else that `coefficients` needs."""
         return {}
 
-    def base_rate(
+    def base_lr(
         self, learning_rate: Scalar, tuned: Tensors, evaluate: Callable[[Any], Scalar]
     ) -> Scalar:
         """The rate before any group's scale. `evaluate` reads a number, variable or schedule."""
@@ -207,12 +213,12 @@ class Constructor:
         raise NotImplementedError
 
 
-def approach(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+def lerp(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     """Moves a running mean towards `x`. `rate` is 1 - beta."""
     return mean + (x - mean) * rate
 
 
-def approach_positive(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+def lerp_positive(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
     """The same for a divisor. At rate 1 `approach` can cancel a small x to 0."""
     return (mean - mean * rate) + x * rate
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_optim._config.options import Options
 from tf_optim._rules.base import Kernel, Rule, Tensors, Update
 from tf_optim._rules.sgd import Plain
-from tf_optim._spec.options import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CustomRule(Rule):
         return Kernel("", (), Plain._fields)
 
     def coefficients(self, now: Update) -> Plain:
-        return Plain(now.rate)
+        return Plain(now.learning_rate)
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         raise NotImplementedError(

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, clamp
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
 class Coefficients(NamedTuple):
@@ -72,7 +72,7 @@ class FtrlRule(Rule):
         return Kernel("ftrl" if self._takes_roots else "ftrl_power", slots, Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        inverse_rate = tf.math.reciprocal_no_nan(scalars.tensor(now.rate))
+        inverse_rate = tf.math.reciprocal_no_nan(scalars.tensor(now.learning_rate))
         power, l1, l2, beta = map(now.setting, self.adjustable)
         shrinkage = self.l2_shrinkage_regularization_strength
         return Coefficients(inverse_rate, -power, l1, 2 * l2 + beta * inverse_rate, 2 * shrinkage)
@@ -96,7 +96,7 @@ class Ftrl(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         learning_rate_power: Live = -0.5,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: Live = 0.0,

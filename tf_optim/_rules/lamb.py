@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 import tensorflow as tf
 
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules import moments
 from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, corrected_root
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     correction: Scalar
     one_minus_beta_1: Scalar
     one_minus_beta_2: Scalar
@@ -49,7 +49,7 @@ class LambRule(moments.MomentRule):
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
         root = corrected_root(beta_2, now.t)
         return Coefficients(
-            now.rate,
+            now.learning_rate,
             root / (1 - beta_1**now.t),
             1 - beta_1,
             1 - beta_2,
@@ -64,10 +64,12 @@ class LambRule(moments.MomentRule):
     def prepare(self, c: Coefficients, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Coefficients:
         direction, weights = tf.sqrt(sums[0]), tf.sqrt(sums[1]) * tf.abs(1 - decay)
         adapts = tf.not_equal(c.adapts, 0) & (direction > 0) & (weights > 0)
-        return c._replace(rate=tf.where(adapts, c.rate * (weights / direction), c.rate))
+        return c._replace(
+            learning_rate=tf.where(adapts, c.learning_rate * (weights / direction), c.learning_rate)
+        )
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        return p - c.rate * _direction(c, g, p, slots)
+        return p - c.learning_rate * _direction(c, g, p, slots)
 
 
 def _direction(c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
@@ -82,7 +84,7 @@ class Lamb(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,

@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, approach
-from tf_optim._spec.arguments import Arguments, Live, Rate
+from tf_optim._config.arguments import Arguments, LearningRate, Live
+from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     one_minus_beta_1: Scalar
     one_minus_beta_2: Scalar
 
@@ -43,12 +43,12 @@ class LionRule(Rule):
         return Kernel("lion", (Slot("m", signed=True),), Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        return Coefficients(now.rate, 1 - now.setting("beta_1"), 1 - now.setting("beta_2"))
+        return Coefficients(now.learning_rate, 1 - now.setting("beta_1"), 1 - now.setting("beta_2"))
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        direction = tf.sign(approach(slots["m"], g, c.one_minus_beta_1))
-        slots["m"] = approach(slots["m"], g, c.one_minus_beta_2)
-        return p - c.rate * direction
+        direction = tf.sign(lerp(slots["m"], g, c.one_minus_beta_1))
+        slots["m"] = lerp(slots["m"], g, c.one_minus_beta_2)
+        return p - c.learning_rate * direction
 
 
 class Lion(Constructor):
@@ -58,7 +58,7 @@ class Lion(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.99,
         *more: Any,

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tf_optim._base import checks
-from tf_optim._rules.base import Rule, Slot, Tensors, approach
+from tf_optim._rules.base import Rule, Slot, Tensors, lerp
 
 SLOTS = Slot("m", signed=True), Slot("v", signed=False)
 
@@ -27,6 +27,6 @@ class MomentRule(Rule):
 
 def advance(c: Any, g: tf.Tensor, slots: Tensors) -> tuple[tf.Tensor, tf.Tensor]:
     """Replaces and returns `m` and `v`."""
-    slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
-    slots["v"] = approach(slots["v"], g * g, c.one_minus_beta_2)
+    slots["m"] = lerp(slots["m"], g, c.one_minus_beta_1)
+    slots["v"] = lerp(slots["v"], g * g, c.one_minus_beta_2)
     return slots["m"], slots["v"]

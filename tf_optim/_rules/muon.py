@@ -10,20 +10,20 @@ import tensorflow as tf
 from tf_optim._base import checks
 from tf_optim._base.frozen import FrozenList
 from tf_optim._base.scalars import Scalar
+from tf_optim._config import grouping, roles
+from tf_optim._config.arguments import ArgumentsBesideStock, LearningRate, Live
+from tf_optim._config.roles import Matrices
 from tf_optim._rules import sgd
 from tf_optim._rules.adam import AdamRule
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
-from tf_optim._spec import grouping, roles
-from tf_optim._spec.arguments import ArgumentsBesideStock, Live, Rate
-from tf_optim._spec.roles import Matrices
 
 MOMENTUM = Slot("momentum", signed=True)
-MATRIX_MEANING, ADAM_MEANING = "muon", "adam beside muon"
+MATRIX_STATE_KIND, ADAM_STATE_KIND = "muon", "adam beside muon"
 _LEAST_NORM = 1e-7
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     momentum: Scalar
     muon_a: Scalar
     muon_b: Scalar
@@ -98,7 +98,7 @@ class MuonRule(Rule):
         self._check("ns_steps", checks.integer, at_least=0, at_most=100)
         self._check_if_given("rms_rate", checks.number, at_least=0)
 
-    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
+    def for_variable(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
         excluded = any(re.search(pattern, path) for pattern in self.exclude_layers)
         excluded |= self.exclude_embeddings and roles.is_embedding(path)
         by_role = not excluded and roles.is_linear_map(path, shape)
@@ -127,7 +127,7 @@ class AdamBesideMuon(Rule):
     family = "muon"
     decay_setting = "adam_weight_decay"
     routed_by = grouping.ROUTING
-    meaning = ADAM_MEANING
+    state_kind = ADAM_STATE_KIND
     part = "AdamW"
 
     _plain: ClassVar[AdamRule] = AdamRule(0.0, 0.0, 0.0, False, 0.0, True)
@@ -135,8 +135,8 @@ class AdamBesideMuon(Rule):
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         return self._plain.kernel(shape)
 
-    def shown_rate(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
-        return rate * setting("adam_lr_ratio")
+    def reported_lr(self, learning_rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+        return learning_rate * setting("adam_lr_ratio")
 
     def coefficients(self, now: Update) -> Any:
         def setting(name: str) -> Scalar:
@@ -144,8 +144,10 @@ class AdamBesideMuon(Rule):
                 return 0.0
             return now.setting(name if name == "epsilon" else f"adam_{name}")
 
-        rate = self.shown_rate(now.rate, now.setting)
-        return self._plain.coefficients(dataclasses.replace(now, rate=rate, setting=setting))
+        learning_rate = self.reported_lr(now.learning_rate, now.setting)
+        return self._plain.coefficients(
+            dataclasses.replace(now, learning_rate=learning_rate, setting=setting)
+        )
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         return self._plain.step(c, g, p, slots)
@@ -160,7 +162,7 @@ class MatrixRule(Rule):
 
     family = "muon"
     routed_by = grouping.ROUTING
-    meaning = MATRIX_MEANING
+    state_kind = MATRIX_STATE_KIND
     part = "Muon"
 
     matrices: Matrices
@@ -175,7 +177,7 @@ class MatrixRule(Rule):
         return Kernel("momentum", (MOMENTUM,), sgd.HeavyBall._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        return Coefficients(now.rate, *map(now.setting, Coefficients._fields[1:]))
+        return Coefficients(now.learning_rate, *map(now.setting, Coefficients._fields[1:]))
 
     def step(self, c: sgd.HeavyBall, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         return sgd.heavy_ball(c, g, p, slots)
@@ -204,7 +206,7 @@ class Muon(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         adam_beta_1: Live = 0.9,
         adam_beta_2: Live = 0.999,
         adam_weight_decay: Live | None = 0.004,

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules import moments
 from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, corrected_root
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 CORRECTION = "corrections"  # 1 less the product of the momenta so far
 
@@ -20,7 +20,7 @@ class Coefficients(NamedTuple):
     one_minus_beta_1: Scalar
     one_minus_beta_2: Scalar
     epsilon: Scalar
-    spares_idle: Scalar
+    skips_unlisted_rows: Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,25 +63,25 @@ class NadamRule(moments.MomentRule):
         beta_2, correction = now.setting("beta_2"), self.carry(now)[CORRECTION]
         root, next_mu = corrected_root(beta_2, now.t), self._mu(now, now.t + 1)
         return Coefficients(
-            mean_gain=now.rate * root * next_mu / (1 - (1 - correction) * next_mu),
-            gradient_gain=now.rate * root * (1 - self._mu(now, now.t)) / correction,
+            mean_gain=now.learning_rate * root * next_mu / (1 - (1 - correction) * next_mu),
+            gradient_gain=now.learning_rate * root * (1 - self._mu(now, now.t)) / correction,
             one_minus_beta_1=1 - now.setting("beta_1"),
             one_minus_beta_2=1 - beta_2,
             epsilon=now.setting("epsilon") * root,
-            spares_idle=now.sparse if self.spares_idle else 0.0,
+            skips_unlisted_rows=now.sparse if self.skips_unlisted_rows else 0.0,
         )
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         m, v = moments.advance(c, g, slots)
         moved = p - (c.mean_gain * m + c.gradient_gain * g) / (tf.sqrt(v) + c.epsilon)
-        return tf.where(tf.not_equal(c.spares_idle, 0) & tf.equal(g, 0), p, moved)
+        return tf.where(tf.not_equal(c.skips_unlisted_rows, 0) & tf.equal(g, 0), p, moved)
 
 
 @dataclasses.dataclass(frozen=True)
 class V2NadamRule(NadamRule):
     __doc__ = NadamRule.__doc__
     title = "Nadam"
-    spares_idle = True
+    skips_unlisted_rows = True
 
 
 class Nadam(Constructor):
@@ -91,7 +91,7 @@ class Nadam(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,
@@ -109,7 +109,7 @@ class V2Nadam(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,

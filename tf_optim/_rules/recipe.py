@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars, views
 from tf_optim._base.scalars import Scalar
+from tf_optim._config import grouping
+from tf_optim._config import options as shared
+from tf_optim._config.options import Options
+from tf_optim._config.selection import Exclusions
 from tf_optim._rules.base import Rule
-from tf_optim._spec import grouping
-from tf_optim._spec import options as shared
-from tf_optim._spec.options import Options
-from tf_optim._spec.selection import Exclusions
 
 # A group's optimizer takes these from the outer one, unless it has its own.
 INHERITED = ("seed", "backend", "gated", "param_qspec", "warmup_steps")
@@ -39,13 +39,13 @@ class User(Protocol):
         """Takes up changed settings, or raises and stays as it was."""
 
 
-class FixedError(ValueError):
+class StateChangeError(ValueError):
     """A change would need other state than a user of the recipe has."""
 
 
-class Recipe:
-    def __init__(self, owner: RateOwner, rule: Rule, options: Options, first_rate: Any) -> None:
-        self.owner, self.rule, self.options, self.first_rate = owner, rule, options, first_rate
+class OptimizerConfig:
+    def __init__(self, owner: RateOwner, rule: Rule, options: Options, initial_lr: Any) -> None:
+        self.owner, self.rule, self.options, self.initial_lr = owner, rule, options, initial_lr
         self.exclusions = Exclusions()
         self.variables: dict[str, tf.Variable] = {}  # that hold numbers of `rule` or `options`
         self.users: weakref.WeakSet[User] = weakref.WeakSet()
@@ -56,7 +56,7 @@ class Recipe:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, users=weakref.WeakSet())
 
-    def without_variables(self) -> "Recipe":
+    def without_variables(self) -> "OptimizerConfig":
         """A copy that holds no layer or variable of a model."""
         recipe = copy.copy(self)
         groups = [grouping.as_dict(group) for group in self.options.groups]
@@ -79,7 +79,7 @@ class Recipe:
     def set(self, name: str, value: Any) -> None:
         try:
             self.replace(self._part(name), dataclasses.replace(self.holder(name), **{name: value}))
-        except FixedError:
+        except StateChangeError:
             raise ValueError(
                 f"`{name}` decides which state is kept, or how it starts, so it cannot change now "
                 "that the state exists."
@@ -119,10 +119,10 @@ class Recipe:
             held = tf.cond(views.local(variable).is_initialized(), read, unset)
         return scalars.select(scalars.equal(held, scalars.as_float32(value)), value, held)
 
-    def evaluate(self, rate: Any, iterations: tf.Tensor) -> Scalar:
-        if scalars.is_schedule(rate):
-            rate = self.owner._call_schedule(rate, iterations)
-        return scalars.read(rate)
+    def evaluate(self, learning_rate: Any, iterations: tf.Tensor) -> Scalar:
+        if scalars.is_schedule(learning_rate):
+            learning_rate = self.owner._call_schedule(learning_rate, iterations)
+        return scalars.read(learning_rate)
 
     def options_within(self, outer: Options, may_clip: bool) -> Options:
         """The options of the variables that this recipe serves in an optimizer with `outer`."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules.base import (
     Constructor,
     Kernel,
@@ -15,13 +16,12 @@ from tf_optim._rules.base import (
     SquaresRule,
     Tensors,
     Update,
-    approach,
+    lerp,
 )
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
 class Coefficients(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
     one_minus_rho: Scalar
     epsilon: Scalar
     momentum: Scalar
@@ -85,16 +85,16 @@ class RMSpropRule(SquaresRule):
 
     def coefficients(self, now: Update) -> Coefficients:
         rho, epsilon, momentum = map(now.setting, ("rho", "epsilon", "momentum"))
-        return Coefficients(now.rate, 1 - rho, epsilon, momentum)
+        return Coefficients(now.learning_rate, 1 - rho, epsilon, momentum)
 
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
     ) -> tf.Tensor:
-        variance = slots["v"] = approach(slots["v"], square, c.one_minus_rho)
+        variance = slots["v"] = lerp(slots["v"], square, c.one_minus_rho)
         if "mean" in slots:
-            mean = slots["mean"] = approach(slots["mean"], g, c.one_minus_rho)
+            mean = slots["mean"] = lerp(slots["mean"], g, c.one_minus_rho)
             variance = tf.maximum(variance - mean * mean, 0)
-        u = c.rate * g / tf.sqrt(variance + c.epsilon)
+        u = c.learning_rate * g / tf.sqrt(variance + c.epsilon)
         if "momentum" in slots:
             u = slots["momentum"] = c.momentum * slots["momentum"] + u
         return p - u
@@ -107,7 +107,7 @@ class RMSprop(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         rho: Live = 0.9,
         momentum: Live = 0.0,
         epsilon: Live = 1e-7,

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import ArgumentsBesideWarmup, LearningRate, Live
 from tf_optim._rules.base import (
     Constructor,
     Kernel,
@@ -19,15 +20,14 @@ from tf_optim._rules.base import (
     Slot,
     Tensors,
     Update,
-    approach,
     corrected_root,
+    lerp,
 )
-from tf_optim._spec.arguments import ArgumentsBesideWarmup, Live, Rate
 
 LEAD = Slot("lead", signed=True)
 PEAK, TOTAL = "peak_rates", "weight_sums"  # the largest rate, and the sum of its squares
 LAG = "lags"  # 1 - beta_1 at the latest update
-PARKED = "parked"  # 1 while the variable holds the average
+EVAL_MODE = "parked"  # 1 while the variable holds the average
 _TINY = 1e-300
 
 
@@ -64,7 +64,7 @@ class ScheduleFreeRule(Rule):
     title = "ScheduleFreeAdamW"
     family = "schedule_free"
     adjustable = ("beta_1", "beta_2")
-    carried = (PEAK, TOTAL, LAG, PARKED)
+    carried = (PEAK, TOTAL, LAG, EVAL_MODE)
     owns_decay = True
 
     beta_1: Any
@@ -81,8 +81,8 @@ class ScheduleFreeRule(Rule):
 
     def carry(self, now: Update) -> dict[str, Scalar]:
         """A variable that does not move keeps its x, y and z."""
-        old, moves = now.carried, scalars.both(now.live, scalars.unequal(now.rate, 0))
-        peak = scalars.maximum(old[PEAK], now.rate)
+        old, moves = now.carried, scalars.both(now.live, scalars.unequal(now.learning_rate, 0))
+        peak = scalars.maximum(old[PEAK], now.learning_rate)
         new = {PEAK: peak, TOTAL: old[TOTAL] + peak * peak, LAG: 1 - now.setting("beta_1")}
         return {name: scalars.select(moves, new.get(name, 0.0), old[name]) for name in old}
 
@@ -91,18 +91,18 @@ class ScheduleFreeRule(Rule):
         root = corrected_root(beta_2, now.t)
         share = new[PEAK] * new[PEAK] / scalars.maximum(new[TOTAL], _TINY)
         return Coefficients(
-            alpha=now.rate * root,
+            alpha=now.learning_rate * root,
             one_minus_beta_2=1 - beta_2,
             epsilon=now.setting("epsilon") * root,
-            decay=now.rate * now.weight_decay,
-            share=scalars.select(scalars.unequal(now.rate, 0), share, 0.0),
-            old_lag=old[LAG] * (1 - old[PARKED]),
+            decay=now.learning_rate * now.weight_decay,
+            share=scalars.select(scalars.unequal(now.learning_rate, 0), share, 0.0),
+            old_lag=old[LAG] * (1 - old[EVAL_MODE]),
             lag=new[LAG],
         )
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         lead = slots[LEAD.name]
-        v = slots["v"] = approach(slots["v"], g * g, c.one_minus_beta_2)
+        v = slots["v"] = lerp(slots["v"], g * g, c.one_minus_beta_2)
         ahead = lead - (c.alpha * g / (tf.sqrt(v) + c.epsilon) + c.decay * p)
         slots[LEAD.name] = ahead - c.share * ahead
         return p + (c.share * ahead + (c.lag * slots[LEAD.name] - c.old_lag * lead))
@@ -115,7 +115,7 @@ class ScheduleFreeAdamW(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 0.0025,
+        learning_rate: LearningRate = 0.0025,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-8,

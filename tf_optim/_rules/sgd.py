@@ -7,12 +7,12 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
-from tf_optim._spec.arguments import Arguments, Live, Rate
 
 
 class Plain(NamedTuple):
-    rate: Scalar
+    learning_rate: Scalar
 
 
 class HeavyBall(NamedTuple):
@@ -63,7 +63,7 @@ class SGDRule(Rule):
         self._check("rate_in_velocity", checks.flag)
 
     @property
-    def meaning(self) -> str:
+    def state_kind(self) -> str:
         return self.family if self.rate_in_velocity else f"{self.family}, rate outside the velocity"
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
@@ -73,12 +73,14 @@ class SGDRule(Rule):
 
     def coefficients(self, now: Update) -> Plain | HeavyBall:
         if scalars.is_zero(self.momentum):
-            return Plain(now.rate)
-        into, out = (-now.rate, 1.0) if self.rate_in_velocity else (1.0, -now.rate)
+            return Plain(now.learning_rate)
+        into, out = (
+            (-now.learning_rate, 1.0) if self.rate_in_velocity else (1.0, -now.learning_rate)
+        )
         return HeavyBall(now.setting("momentum"), into, out, float(self.nesterov))
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        return heavy_ball(c, g, p, slots) if slots else p - c.rate * g
+        return heavy_ball(c, g, p, slots) if slots else p - c.learning_rate * g
 
 
 class SGD(Constructor):
@@ -88,7 +90,7 @@ class SGD(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 0.01,
+        learning_rate: LearningRate = 0.01,
         momentum: Live = 0.0,
         nesterov: bool = False,
         *more: Any,

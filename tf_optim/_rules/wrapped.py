@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 from tf_optim._base import checks
-from tf_optim._rules.recipe import RateOwner, Recipe
-from tf_optim._spec.options import Options
+from tf_optim._config.options import Options
+from tf_optim._rules.recipe import OptimizerConfig, RateOwner
 
 
 def own_names(kind: type[Options]) -> list[str]:
@@ -20,10 +20,10 @@ def _of_inner(name: str) -> Any:
     return property(lambda self: getattr(self.inner._recipe, name), write)
 
 
-class WrappedRecipe(Recipe):
+class WrappedRecipe(OptimizerConfig):
     """A change through either optimizer reaches both."""
 
-    rule, exclusions, first_rate = map(_of_inner, ("rule", "exclusions", "first_rate"))
+    rule, exclusions, initial_lr = map(_of_inner, ("rule", "exclusions", "first_rate"))
     variables, users = map(_of_inner, ("variables", "users"))
 
     def __init__(
@@ -40,7 +40,7 @@ class WrappedRecipe(Recipe):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
 
-    def without_variables(self) -> Recipe:
+    def without_variables(self) -> OptimizerConfig:
         return self
 
     def _shared_in(self, options: Options) -> dict[str, Any]:

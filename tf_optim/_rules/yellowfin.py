@@ -10,6 +10,8 @@ import tensorflow as tf
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import Arguments, LearningRate
+from tf_optim._config.options import Options
 from tf_optim._rules.base import (
     Constructor,
     Kernel,
@@ -18,11 +20,9 @@ from tf_optim._rules.base import (
     Slot,
     Tensors,
     Update,
-    approach,
+    lerp,
 )
 from tf_optim._rules.sgd import heavy_ball
-from tf_optim._spec.arguments import Arguments, Rate
-from tf_optim._spec.options import Options
 
 _EPSILON = 1e-6
 _FIRST_CLIP_LEVEL = 1e15
@@ -183,7 +183,7 @@ class YellowFinRule(Rule):
         debias = 1 - self.beta**t if self.zero_debias else 1.0
 
         def average(name: str, value: tf.Tensor) -> tf.Tensor:
-            new[name] = approach(old[name], value, 1 - self.beta)
+            new[name] = lerp(old[name], value, 1 - self.beta)
             return new[name] / debias
 
         def curvature(name: str, value: tf.Tensor, in_logs: bool) -> tf.Tensor:
@@ -203,35 +203,37 @@ class YellowFinRule(Rule):
         if self.sparsity_debias:
             distance /= tf.sqrt(r) + _EPSILON
 
-        rate, momentum = _solve(*(x + _EPSILON for x in (h_min, h_max, variance, distance)))
+        learning_rate, momentum = _solve(
+            *(x + _EPSILON for x in (h_min, h_max, variance, distance))
+        )
         if self.rate_warmup:
-            rate *= tf.minimum(t / (10 * self.curv_win_width), 1)
-        for name, value in (("rate", rate), ("momentum", momentum)):
+            learning_rate *= tf.minimum(t / (10 * self.curv_win_width), 1)
+        for name, value in (("rate", learning_rate), ("momentum", momentum)):
             if not self.use_unsmoothed_lr_mu:
-                value = approach(old[name], value, 1 - self.beta)
+                value = lerp(old[name], value, 1 - self.beta)
             new[name] = tf.where(tf.equal(t, 1), old[name], value)
         new["clip_level"] = tf.sqrt(h_max)
         return new
 
-    def base_rate(
+    def base_lr(
         self, learning_rate: Scalar, tuned: Tensors, evaluate: Callable[[Any], Scalar]
     ) -> Scalar:
-        rate = tuned.get("used_rate", tuned["rate"])
-        return rate * (learning_rate / tuned["first_rate"]) * evaluate(self.lr_factor)
+        tuned_lr = tuned.get("used_rate", tuned["rate"])
+        return tuned_lr * (learning_rate / tuned["first_rate"]) * evaluate(self.lr_factor)
 
     def coefficients(self, now: Update) -> Coefficients:
         tuned = now.tuned
         return Coefficients(
             momentum=tuned["used_momentum"] + self.delta_mu,
             gradient_gain=tuned["applied_scale"],
-            velocity_gain=-now.rate,
+            velocity_gain=-now.learning_rate,
             nesterov=float(self.use_nesterov),
             observed_scale=tuned["observed_scale"],
             one_minus_beta=tuned["mean_gain"],
         )
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        slots["mean"] = approach(slots["mean"], c.observed_scale * g, c.one_minus_beta)
+        slots["mean"] = lerp(slots["mean"], c.observed_scale * g, c.one_minus_beta)
         return heavy_ball(c, g, p, slots)
 
     def logs(self, tuner: Tensors) -> dict[str, float]:
@@ -289,7 +291,7 @@ class YellowFin(Constructor):
         h_min_log_smooth: bool = True,
         use_adapt_grad_clip: bool | None = None,
         stat_protect_fac: float = 100.0,
-        lr_factor: Rate = 1.0,
+        lr_factor: LearningRate = 1.0,
         rate_warmup: bool | None = None,
         tune_first: bool | None = None,
         preset: str = "original",

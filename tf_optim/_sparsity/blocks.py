@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import views
-from tf_optim._spec import grouping
+from tf_optim._config import grouping
 from tf_optim._state.geometry import geometry_of
 
 Block = tuple[int, int] | None

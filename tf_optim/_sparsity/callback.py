@@ -6,13 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import checks, compat
+from tf_optim._config import grouping
 from tf_optim._keras.callbacks.base import OptimizerCallback
 from tf_optim._sparsity import functions
 from tf_optim._sparsity.blocks import Blocks, read
-from tf_optim._spec import grouping
-from tf_optim._state.layout import AVERAGE
-from tf_optim._state.member import Member
+from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import ITERATIONS
+from tf_optim._state.variable import VariableState
 
 DOC = """Closes the weakest blocks of each gated variable, and sets them to zero.
 
@@ -56,7 +56,7 @@ class Pruning(OptimizerCallback):
         self._frequency = checks.integer("frequency", frequency, at_least=1)
         self._norm = functions.check_norm(norm)
         self._match = None if match is None else grouping.Match(match)
-        self._members: list[Member] = []
+        self._members: list[VariableState] = []
         self._done: int | None = None  # only saves work: repeating a pruning changes nothing
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -85,23 +85,23 @@ class Pruning(OptimizerCallback):
         due = self._latest_pruning(int(self._engine.state.shared[ITERATIONS].numpy()))
         if due is not None and due != self._done:
             sparsity = self._sparsity_at(due)
-            for member in self._members:
-                _close_weakest(member, sparsity, self._norm)
+            for var_state in self._members:
+                _close_weakest(var_state, sparsity, self._norm)
             self._done = due
 
-    def _select(self) -> list[Member]:
-        members = self._engine.settled().members
+    def _select(self) -> list[VariableState]:
+        var_states = self._engine.settled().var_states
         if self._match is not None:
-            chosen = sorted(self._match.selects([member.source for member in members]))
-            members = [members[index] for index in chosen]
-        members = [member for member in members if member.gate is not None]
-        if not members:
+            chosen = sorted(self._match.selects([var_state.source for var_state in var_states]))
+            var_states = [var_states[index] for index in chosen]
+        var_states = [var_state for var_state in var_states if var_state.gate is not None]
+        if not var_states:
             among = "" if self._match is None else f" that matches '{self._match}'"
             raise ValueError(
                 f"Nothing to prune: no variable{among} has a gate. Give the optimizer a "
                 "`Group(..., gate_block=...)`, or `gated=True` for `BlockSparseDense` layers."
             )
-        return members
+        return var_states
 
     def _latest_pruning(self, updates: int) -> int | None:
         """`steps_per_execution` steps over counts, and micro-steps repeat them."""
@@ -123,17 +123,17 @@ def _check_share(sparsity: Any) -> float:
     return checks.number("sparsity", sparsity, at_least=0, at_most=1)
 
 
-def _close_weakest(member: Member, sparsity: float, norm: str) -> None:
-    block, gate = member.layout.gate_block, read(member.gate)
-    norms = functions.block_norms(member.weight, norm, block=block)
+def _close_weakest(var_state: VariableState, sparsity: float, norm: str) -> None:
+    block, gate = var_state.spec.gate_block, read(var_state.gate)
+    norms = functions.block_norms(var_state.weight, norm, block=block)
     was_open = tf.not_equal(gate, 0)
     ranked = tf.where(was_open, norms, -tf.ones_like(norms))
     stays_open = was_open & functions.strongest(ranked, tf.constant(sparsity, tf.float64))
-    kept = Blocks(member.weight, block).spread(stays_open)
-    for variable in (member.weight, member.arrays.get(AVERAGE)):
+    kept = Blocks(var_state.weight, block).spread(stays_open)
+    for variable in (var_state.weight, var_state.arrays.get(AVERAGE)):
         if variable is not None:
             _zero_outside(variable, kept)
-    _zero_outside(member.gate, stays_open)
+    _zero_outside(var_state.gate, stays_open)
 
 
 def _zero_outside(variable: tf.Variable, kept: tf.Tensor) -> None:

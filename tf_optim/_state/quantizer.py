@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import views
-from tf_optim._spec.formats import QuantizeSpec
+from tf_optim._config.formats import QuantizeSpec
 
 LOWEST_EXPONENT, HIGHEST_EXPONENT = -127, 128
 

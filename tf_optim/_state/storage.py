@@ -9,8 +9,8 @@ import tensorflow as tf
 from tf_optim._rules.base import Slot, Tensors
 from tf_optim._state import codecs
 from tf_optim._state.geometry import Geometry
-from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, ROW_MOMENT, Layout, ranges_of
-from tf_optim._state.member import Member
+from tf_optim._state.spec import AVERAGE, COLUMN_MOMENT, ROW_MOMENT, StateSpec, ranges_of
+from tf_optim._state.variable import VariableState
 
 Noise = Callable[[], tf.Tensor]  # called only if the format needs rounding
 Mask: TypeAlias = tf.Tensor | None  # broadcasts to the variable's shape; None is everything
@@ -25,9 +25,9 @@ def by_row(values: tf.Tensor, rank: int) -> tf.Tensor:
     return tf.reshape(values, [-1] + [1] * (rank - 1))
 
 
-def nearest(layout: Layout) -> Noise:
+def nearest(spec: StateSpec) -> Noise:
     """The noise that rounds to nearest."""
-    return lambda: tf.fill(layout.shape, tf.constant(0x80008000, tf.int64))
+    return lambda: tf.fill(spec.shape, tf.constant(0x80008000, tf.int64))
 
 
 def encode(x: tf.Tensor, dtype: tf.DType, noise: Noise) -> tf.Tensor:
@@ -38,22 +38,22 @@ def encode(x: tf.Tensor, dtype: tf.DType, noise: Noise) -> tf.Tensor:
     return tf.cast(x, dtype)
 
 
-def encode_slot(x: tf.Tensor, slot: Slot, layout: Layout, noise: Noise) -> Tensors:
+def encode_slot(x: tf.Tensor, slot: Slot, spec: StateSpec, noise: Noise) -> Tensors:
     """The arrays that hold a slot, by name."""
-    if layout.slot_dtype(slot) == tf.bfloat16:
+    if spec.slot_dtype(slot) == tf.bfloat16:
         return {slot.name: codecs.encode_bfloat16_slot(x, noise())}
-    if layout.slot_dtype(slot) != tf.uint8:
-        return {slot.name: tf.cast(x, layout.compute_dtype)}
-    codes, ranges = codecs.encode_int8(x, noise(), slot.signed, layout.geometry)
+    if spec.slot_dtype(slot) != tf.uint8:
+        return {slot.name: tf.cast(x, spec.compute_dtype)}
+    codes, ranges = codecs.encode_int8(x, noise(), slot.signed, spec.geometry)
     return {slot.name: codes, ranges_of(slot.name): ranges}
 
 
-def filled(slot: Slot, layout: Layout, name: str) -> tf.Tensor:
+def filled(slot: Slot, spec: StateSpec, name: str) -> tf.Tensor:
     """One of a slot's arrays at its first value. All its elements are equal, so one is encoded."""
-    single = dataclasses.replace(layout, shape=(1,), gate_block=None)
-    value = tf.constant([slot.fill], layout.compute_dtype)
+    single = dataclasses.replace(spec, shape=(1,), gate_block=None)
+    value = tf.constant([slot.fill], spec.compute_dtype)
     code = encode_slot(value, slot, single, nearest(single))[name]
-    return tf.broadcast_to(tf.reshape(code, []), layout.arrays[name].shape)
+    return tf.broadcast_to(tf.reshape(code, []), spec.arrays[name].shape)
 
 
 def decode_slot(arrays: Mapping[str, Any], slot: Slot, geometry: Geometry) -> tf.Tensor:
@@ -64,21 +64,21 @@ def decode_slot(arrays: Mapping[str, Any], slot: Slot, geometry: Geometry) -> tf
     return codecs.decode_int8(value, ranges, slot.signed, geometry)
 
 
-def read_slot(member: Member, slot: Slot) -> tf.Tensor:
-    layout = member.layout
-    return tf.cast(decode_slot(member.arrays, slot, layout.geometry), layout.compute_dtype)
+def read_slot(var_state: VariableState, slot: Slot) -> tf.Tensor:
+    spec = var_state.spec
+    return tf.cast(decode_slot(var_state.arrays, slot, spec.geometry), spec.compute_dtype)
 
 
-def decoded(arrays: Mapping[str, Any], layout: Layout) -> Tensors:
+def decoded(arrays: Mapping[str, Any], spec: StateSpec) -> Tensors:
     """The slots, moments and average among a variable's arrays, in full precision."""
-    slots = [slot for slot in layout.kernel.slots if slot.name in arrays]
-    values = {slot.name: decode_slot(arrays, slot, layout.geometry) for slot in slots}
+    slots = [slot for slot in spec.kernel.slots if slot.name in arrays]
+    values = {slot.name: decode_slot(arrays, slot, spec.geometry) for slot in slots}
     values |= {
         n: tf.convert_to_tensor(arrays[n])
         for n in (ROW_MOMENT, COLUMN_MOMENT, AVERAGE)
         if n in arrays
     }
-    return {name: tf.cast(value, layout.compute_dtype) for name, value in values.items()}
+    return {name: tf.cast(value, spec.compute_dtype) for name, value in values.items()}
 
 
 def write(variable: tf.Variable, value: tf.Tensor, mask: Mask) -> tf.Tensor:
@@ -89,24 +89,28 @@ def write(variable: tf.Variable, value: tf.Tensor, mask: Mask) -> tf.Tensor:
     return value
 
 
-def write_slot(member: Member, slot: Slot, value: tf.Tensor, mask: Mask, noise: Noise) -> None:
-    layout = member.layout
+def write_slot(
+    var_state: VariableState, slot: Slot, value: tf.Tensor, mask: Mask, noise: Noise
+) -> None:
+    spec = var_state.spec
     if slot.by_row and mask is not None and mask.shape.rank:
         mask = tf.reduce_any(mask, list(range(1, mask.shape.rank)))
-    for name, stored in encode_slot(value, slot, layout, noise).items():
+    for name, stored in encode_slot(value, slot, spec, noise).items():
         if name != slot.name and mask is not None:  # the ranges, which follow their groups
-            grouped = codecs.to_groups(tf.broadcast_to(mask, layout.shape), layout.geometry)
+            grouped = codecs.to_groups(tf.broadcast_to(mask, spec.shape), spec.geometry)
             mask = tf.reduce_any(grouped, 1)
-        write(member.arrays[name], stored, mask)
+        write(var_state.arrays[name], stored, mask)
 
 
-def open_elements(member: Member) -> Mask:
+def open_elements(var_state: VariableState) -> Mask:
     """Where the member's gate is open."""
-    if member.gate is None:
+    if var_state.gate is None:
         return None
-    layout, m = member.layout, member.layout.geometry
-    gate = tf.not_equal(tf.ensure_shape(tf.convert_to_tensor(member.gate), member.gate.shape), 0)
-    if layout.packed_gate:
+    spec, m = var_state.spec, var_state.spec.geometry
+    gate = tf.not_equal(
+        tf.ensure_shape(tf.convert_to_tensor(var_state.gate), var_state.gate.shape), 0
+    )
+    if spec.packed_gate:
         return tf.reshape(gate, [-1, 1, 1])
     gate = tf.gather(gate, tf.range(m.rows) // min(m.block_rows, m.rows))
-    return tf.reshape(tf.gather(gate, tf.range(m.cols) // m.run, axis=1), layout.shape)
+    return tf.reshape(tf.gather(gate, tf.range(m.cols) // m.run, axis=1), spec.shape)

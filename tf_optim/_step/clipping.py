@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from tf_optim._backends.call import CLIPPED_SQUARES, Settings
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._step.turn import Turn
+from tf_optim._step.bucket_step import BucketStep
 
 
 def scale_to(limit: float, sums: Scalar) -> Scalar:
@@ -16,28 +16,30 @@ def scale_to(limit: float, sums: Scalar) -> Scalar:
     return limit / scalars.maximum(sums[..., CLIPPED_SQUARES] ** 0.5, limit)
 
 
-def _own_bound(turn: Turn, name: str) -> float:
-    return turn.recipe.options.bound(name) if turn.bucket.terms.recipe else 0.0
+def _own_bound(bucket_step: BucketStep, name: str) -> float:
+    return bucket_step.recipe.options.bound(name) if bucket_step.bucket.config.recipe else 0.0
 
 
-def needs_norm(turn: Turn) -> bool:
-    return bool(_own_bound(turn, "clipnorm") or _own_bound(turn, "global_clipnorm"))
+def needs_norm(bucket_step: BucketStep) -> bool:
+    return bool(_own_bound(bucket_step, "clipnorm") or _own_bound(bucket_step, "global_clipnorm"))
 
 
-def own(turn: Turn, settings: Settings) -> Settings:
-    limit = _own_bound(turn, "clipvalue")
+def own(bucket_step: BucketStep, settings: Settings) -> Settings:
+    limit = _own_bound(bucket_step, "clipvalue")
     return settings._replace(clip_value=limit) if limit else settings
 
 
-def own_scales(measured: Mapping[Turn, Scalar]) -> dict[Turn, Scalar]:
+def own_scales(measured: Mapping[BucketStep, Scalar]) -> dict[BucketStep, Scalar]:
     """The global norm of a group's optimizer covers that optimizer's variables."""
     scales, together = {}, collections.defaultdict(list)
-    for turn, sums in measured.items():
-        if limit := _own_bound(turn, "clipnorm"):
-            scales[turn] = scale_to(limit, sums)
-        elif limit := _own_bound(turn, "global_clipnorm"):
-            together[turn.recipe, limit].append(turn)
-    for (_, limit), turns in together.items():
-        total = functools.reduce(operator.add, (scalars.total(measured[turn]) for turn in turns))
-        scales |= dict.fromkeys(turns, scale_to(limit, total))
+    for bucket_step, sums in measured.items():
+        if limit := _own_bound(bucket_step, "clipnorm"):
+            scales[bucket_step] = scale_to(limit, sums)
+        elif limit := _own_bound(bucket_step, "global_clipnorm"):
+            together[bucket_step.recipe, limit].append(bucket_step)
+    for (_, limit), bucket_steps in together.items():
+        total = functools.reduce(
+            operator.add, (scalars.total(measured[bucket_step]) for bucket_step in bucket_steps)
+        )
+        scales |= dict.fromkeys(bucket_steps, scale_to(limit, total))
     return scales

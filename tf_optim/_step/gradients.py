@@ -8,14 +8,14 @@ import tensorflow as tf
 from tf_optim._backends.call import SparseRows
 from tf_optim._base import scalars, views
 from tf_optim._base.scalars import Scalar
-from tf_optim._state.layout import Layout
+from tf_optim._state.spec import StateSpec
 
 _NARROW_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
 _TRACE = 1e-25  # still a normal float32 after a loss scale and a clip
 
 
-def prepared(gradient: Any, layout: Layout) -> tf.Tensor | SparseRows:
-    return _for_backend(_checked(gradient, layout))
+def prepared(gradient: Any, spec: StateSpec) -> tf.Tensor | SparseRows:
+    return _for_backend(_checked(gradient, spec))
 
 
 def as_tensor(gradient: Any, variable: Any) -> tf.Tensor | tf.IndexedSlices:
@@ -24,53 +24,53 @@ def as_tensor(gradient: Any, variable: Any) -> tf.Tensor | tf.IndexedSlices:
     return tf.convert_to_tensor(gradient, dtype_hint=variable.dtype)
 
 
-def _checked(gradient: Any, layout: Layout) -> tf.Tensor | tf.IndexedSlices:
+def _checked(gradient: Any, spec: StateSpec) -> tf.Tensor | tf.IndexedSlices:
     """The gradient as a tensor or rows. Raises if it is known not to fit the variable."""
-    if layout.is_complex:
-        gradient = _as_pairs(gradient, layout)
+    if spec.is_complex:
+        gradient = _as_pairs(gradient, spec)
     if isinstance(gradient, tf.IndexedSlices):
-        return _checked_rows(gradient, layout)
+        return _checked_rows(gradient, spec)
     if not isinstance(gradient, tf.Tensor):
-        gradient = tf.convert_to_tensor(gradient, dtype_hint=layout.dtype)
-    if not gradient.shape.is_compatible_with(layout.tensor_shape):
+        gradient = tf.convert_to_tensor(gradient, dtype_hint=spec.dtype)
+    if not gradient.shape.is_compatible_with(spec.tensor_shape):
         raise ValueError(
-            f"Variable '{layout.path}' has shape {layout.shape}, "
+            f"Variable '{spec.path}' has shape {spec.shape}, "
             f"but its gradient has shape {gradient.shape}."
         )
-    return gradient if gradient.dtype is layout.dtype else _as_float(gradient, layout)
+    return gradient if gradient.dtype is spec.dtype else _as_float(gradient, spec)
 
 
-def _as_pairs(gradient: Any, layout: Layout) -> Any:
+def _as_pairs(gradient: Any, spec: StateSpec) -> Any:
     if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(_as_pairs(gradient.values, layout), gradient.indices)
-    dtype = tf.complex64 if layout.dtype == tf.float32 else tf.complex128
+        return tf.IndexedSlices(_as_pairs(gradient.values, spec), gradient.indices)
+    dtype = tf.complex64 if spec.dtype == tf.float32 else tf.complex128
     gradient = tf.convert_to_tensor(gradient, dtype_hint=dtype)
     if not gradient.dtype.is_complex:
-        raise ValueError(f"'{layout.path}' is complex, but its gradient is {gradient.dtype.name}.")
+        raise ValueError(f"'{spec.path}' is complex, but its gradient is {gradient.dtype.name}.")
     return views.as_pairs(gradient)
 
 
-def _as_float(values: tf.Tensor, layout: Layout) -> tf.Tensor:
+def _as_float(values: tf.Tensor, spec: StateSpec) -> tf.Tensor:
     if not values.dtype.is_floating:
-        raise ValueError(f"The gradient of '{layout.path}' is {values.dtype.name}, not a float.")
-    return values if values.dtype in _NARROW_FLOATS else tf.cast(values, layout.compute_dtype)
+        raise ValueError(f"The gradient of '{spec.path}' is {values.dtype.name}, not a float.")
+    return values if values.dtype in _NARROW_FLOATS else tf.cast(values, spec.compute_dtype)
 
 
-def _checked_rows(gradient: tf.IndexedSlices, layout: Layout) -> tf.IndexedSlices:
-    values = tf.convert_to_tensor(gradient.values, dtype_hint=layout.dtype)
+def _checked_rows(gradient: tf.IndexedSlices, spec: StateSpec) -> tf.IndexedSlices:
+    values = tf.convert_to_tensor(gradient.values, dtype_hint=spec.dtype)
     ids = tf.convert_to_tensor(gradient.indices, dtype_hint=tf.int64)
     fits = (
-        layout.shape
+        spec.shape
         and ids.dtype.is_integer
-        and values.shape.is_compatible_with((None, *layout.shape[1:]))
+        and values.shape.is_compatible_with((None, *spec.shape[1:]))
         and ids.shape.is_compatible_with(values.shape[:1])
     )
     if not fits:
         raise ValueError(
-            f"Variable '{layout.path}' has shape {layout.shape}, but its sparse gradient has "
+            f"Variable '{spec.path}' has shape {spec.shape}, but its sparse gradient has "
             f"values of shape {values.shape} and {ids.dtype.name} ids of shape {ids.shape}."
         )
-    return tf.IndexedSlices(_as_float(values, layout), ids, gradient.dense_shape)
+    return tf.IndexedSlices(_as_float(values, spec), ids, gradient.dense_shape)
 
 
 def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRows:

@@ -157,7 +157,7 @@ def _own_rate(optimizer: Any) -> float:
 def _set_rate(optimizer: Any, schedule: Any) -> None:
     if isinstance(optimizer, Optimizer):
         optimizer._engine.archive.traced = False  # no warning is due, as the step is traced anew
-        for recipe in optimizer._engine.rulebook.recipes:
+        for recipe in optimizer._engine.resolver.recipes:
             recipe.set("warmup_steps", 0)
     optimizer.learning_rate = schedule
 

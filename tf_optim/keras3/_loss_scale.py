@@ -9,8 +9,8 @@ import keras
 import tensorflow as tf
 
 from tf_optim._base import compat, scalars, views
+from tf_optim._checkpoint import saving, trackables
 from tf_optim._keras import loss_scale
-from tf_optim._state import checkpoints, saving
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.keras3._optimizer import Optimizer, register
 
@@ -117,7 +117,7 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
         }
 
     def restored_child(self, name: str, children: Mapping[str, Any]) -> Any:
-        if name.startswith(checkpoints.PREFIX):  # of an optimizer that had no wrapper
+        if name.startswith(trackables.PREFIX):  # of an optimizer that had no wrapper
             return self._inners()[0].restored_child(name, {})
         return children.get(name)
 

@@ -8,12 +8,12 @@ import keras
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
+from tf_optim._checkpoint import saving, trackables
+from tf_optim._config.arguments import Arguments, LearningRate
+from tf_optim._config.options import Options
+from tf_optim._config.selection import Exclusions
 from tf_optim._keras import arguments, config, extension_points, optimizer, transformers
-from tf_optim._spec.arguments import Arguments, Rate
-from tf_optim._spec.options import Options
-from tf_optim._spec.selection import Exclusions
-from tf_optim._state import checkpoints, saving
-from tf_optim._state.layout import AVERAGE
+from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import Initial
 from tf_optim._step import gradients
 from tf_optim._step.engine import Engine
@@ -41,7 +41,9 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     _stock_settings = _left_to_callers = _STOCK_SETTINGS
     _in_stock_wrapper = False
 
-    def __init__(self, learning_rate: Rate, *more: Any, **options: Unpack[Arguments]) -> None:
+    def __init__(
+        self, learning_rate: LearningRate, *more: Any, **options: Unpack[Arguments]
+    ) -> None:
         self._construct(locals())
 
     def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
@@ -51,11 +53,11 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
                 " Set KERAS_BACKEND=tensorflow before Keras is imported."
             )
         is_variable = views.is_variable(learning_rate)
-        first_rate = (lambda: learning_rate) if is_variable else learning_rate
+        initial_lr = (lambda: learning_rate) if is_variable else learning_rate
         with compat.outside_traces():
-            keras.optimizers.Optimizer.__init__(self, first_rate, name=values.get("name"))
+            keras.optimizers.Optimizer.__init__(self, initial_lr, name=values.get("name"))
         if is_variable:
-            compat.Keras3Fields(self).rate = learning_rate
+            compat.Keras3Fields(self).learning_rate = learning_rate
 
     def _attach(self, engine: Engine) -> None:
         super()._attach(engine)
@@ -95,9 +97,9 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         return self.name
 
     def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
-        rate = compat.Keras3Fields(inner).rate
-        if views.is_keras3_variable(rate):
-            compat.Keras3Fields(self).track(rate)
+        learning_rate = compat.Keras3Fields(inner).learning_rate
+        if views.is_keras3_variable(learning_rate):
+            compat.Keras3Fields(self).track(learning_rate)
 
     def _count_with(self, counter: keras.Variable) -> None:
         fields = compat.Keras3Fields(self)
@@ -134,11 +136,11 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     def _rate_source(self) -> Any:
         if {"learning_rate", "_get_current_learning_rate"}.intersection(self._overrides):
             return lambda: self.learning_rate
-        return compat.Keras3Fields(self).rate
+        return compat.Keras3Fields(self).learning_rate
 
     def _rate_variable(self) -> tf.Variable | None:
-        rate = compat.Keras3Fields(self).rate
-        return views.unwrap(rate) if views.is_variable(rate) else None
+        learning_rate = compat.Keras3Fields(self).learning_rate
+        return views.unwrap(learning_rate) if views.is_variable(learning_rate) else None
 
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
         return schedule(iterations)
@@ -156,22 +158,25 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     @property
     def learning_rate(self) -> Any:
         """Within `update_step`, the rate of the variable that it was called for."""
-        shown = self._engine.running.rate if "_engine" in vars(self) else None
+        shown = self._engine.running.learning_rate if "_engine" in vars(self) else None
         if shown is None or "learning_rate" in self._overrides:
             return keras.optimizers.Optimizer.learning_rate.fget(self)
         return shown
 
     @learning_rate.setter
-    def learning_rate(self, rate: Any) -> None:
-        fields, rate = compat.Keras3Fields(self), self._checked_rate(rate)
-        before = fields.rate
-        if callable(before) and not callable(rate):
+    def learning_rate(self, learning_rate: Any) -> None:
+        fields, learning_rate = (
+            compat.Keras3Fields(self),
+            self._checked_learning_rate(learning_rate),
+        )
+        before = fields.learning_rate
+        if callable(before) and not callable(learning_rate):
             raise TypeError(
                 "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set "
                 "to a number. Create the optimizer with a number."
             )
-        keras.optimizers.Optimizer.learning_rate.fset(self, rate)
-        if fields.rate is not before:
+        keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
+        if fields.learning_rate is not before:
             self._recipe.refresh_users()
             self._warn_if_traced("learning_rate")
 
@@ -180,19 +185,19 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         """What Keras's SwapEMAWeights reads."""
         if not self._recipe.options.use_ema:
             raise AttributeError("The optimizer keeps no average.")
-        return [member.arrays.get(AVERAGE) for member in self._engine.state.members]
+        return [var_state.arrays.get(AVERAGE) for var_state in self._engine.state.var_states]
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any] = (), *, var_list: Iterable[Any] = ()) -> None:
         """Creates the state of those that have none yet, and resolves their groups."""
         engine, fields = self._engine, compat.Keras3Fields(self)
-        engine.admit([*variables, *var_list])
-        sources = [member.source for member in engine.state.members]
+        engine.add_variables([*variables, *var_list])
+        sources = [var_state.source for var_state in engine.state.var_states]
         fields.trainable_variables = sources
         fields.indices = {fields.key(variable): k for k, variable in enumerate(sources)}
         self.built = engine.built
 
-    def _meet(self, variables: Sequence[Any]) -> None:
+    def _maybe_build(self, variables: Sequence[Any]) -> None:
         with self._engine.lock:
             if self._engine.unknown(variables):
                 self.build(list(variables))
@@ -218,7 +223,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
                 "lowers the scale.",
                 stacklevel=2,
             )
-        self._meet(variables)
+        self._maybe_build(variables)
         divisor = self._recipe.options.loss_scale_factor or 1.0
         if "_backend_apply_gradients" in self._overrides:
             self._through_subclass(gradients.unscaled(grads, variables, divisor), variables)
@@ -261,21 +266,29 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         # Keras's wrapper looks for its optimizer under this name, so the state is there as well.
         if "_alias" not in vars(self):
             own = {name: child for name, child in children.items() if child is self._node}
-            self.__dict__["_alias"] = checkpoints.Fixed(lambda: own, self._restored_inside)
+            self.__dict__["_alias"] = trackables.Fixed(lambda: own, self._restored_inside)
         return children | {"inner_optimizer": self._alias}
 
     def _restored_inside(self, name: str, children: Mapping[str, Any]) -> Any:
         return self.restored_child(name, super().checkpoint_children(False))
 
-    def _serialize_rate(self, rate: Any) -> Any:
-        return keras.saving.serialize_keras_object(rate)
+    def _serialize_schedule(self, learning_rate: Any) -> Any:
+        return keras.saving.serialize_keras_object(learning_rate)
 
     @classmethod
-    def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
+    def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:
         return keras.saving.deserialize_keras_object(config, custom_objects=custom_objects)
 
     def get_config(self) -> dict[str, Any]:
-        rate = compat.Keras3Fields(self).rate
-        is_function = callable(rate) and not views.is_variable(rate)
-        rate = self._serialize_rate(rate) if is_function else config.plain(self, rate)
-        return {"name": self.name, "learning_rate": rate, **config.settings(self, _STOCK_SETTINGS)}
+        learning_rate = compat.Keras3Fields(self).learning_rate
+        is_function = callable(learning_rate) and not views.is_variable(learning_rate)
+        learning_rate = (
+            self._serialize_schedule(learning_rate)
+            if is_function
+            else config.plain(self, learning_rate)
+        )
+        return {
+            "name": self.name,
+            "learning_rate": learning_rate,
+            **config.settings(self, _STOCK_SETTINGS),
+        }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, scalars, views
-from tf_optim._spec.arguments import Pairs
+from tf_optim._config.arguments import Pairs
 
 
 class _Hooks:
@@ -18,7 +18,7 @@ class _Hooks:
         self.clips = not {"_clip_gradients", "_clip_by_norm"}.isdisjoint(self.overridden)
 
     def _sources(self, variables: Iterable[Any]) -> list[Any]:
-        return [self._optimizer._engine.member(variable).source for variable in variables]
+        return [self._optimizer._engine.var_state(variable).source for variable in variables]
 
     def clip(self, pairs: Pairs) -> Pairs:
         grads, variables = zip(*pairs, strict=True)
@@ -29,8 +29,10 @@ class _Hooks:
 
     def update(self, pairs: Pairs) -> None:
         optimizer, (grads, variables) = self._optimizer, zip(*pairs, strict=True)
-        rate = optimizer._engine.running.same_rate(tf.convert_to_tensor(optimizer.learning_rate))
-        optimizer._backend_update_step(list(grads), self._sources(variables), rate)
+        learning_rate = optimizer._engine.running.same_rate(
+            tf.convert_to_tensor(optimizer.learning_rate)
+        )
+        optimizer._backend_update_step(list(grads), self._sources(variables), learning_rate)
 
 
 class _Rebuilding:
@@ -62,7 +64,7 @@ class _Rebuilding:
             }
         elif engine.built:
             self._prepare_to_repeat(new[0])
-            variables = [member.source for member in engine.state.members] + new
+            variables = [var_state.source for var_state in engine.state.var_states] + new
         made = [*self.by_reference.values(), *self.others]
         known = {id(variable) for variable in own}
         with optimizer._subclass_state.building(), optimizer._variable_scope():
@@ -193,14 +195,14 @@ class Subclassing:
         """The whole step, from unscaled gradients."""
         missing, self._wrapping.missing = self._wrapping.missing or [], None
         variables = [*trainable_variables, *missing]
-        self._meet(variables)
+        self._maybe_build(variables)
         self._take_step([*grads, *[None] * len(missing)], variables, 1.0)
 
     def _use_weight_decay(self, variable: Any) -> bool:
         if self._engine.unknown([variable]):  # a subclass asks as it arrives
             return True
         return not scalars.is_zero(
-            self._engine.member(variable).layout.terms.settings.get("weight_decay")
+            self._engine.var_state(variable).spec.config.settings.get("weight_decay")
         )
 
     def _apply_weight_decay(self, variables: Sequence[Any]) -> None:
@@ -223,10 +225,14 @@ class Subclassing:
                 *(scalars.tensor(scalars.read(x)) for x in (learning_rate, self.learning_rate))
             )
         for gradient, variable in zip(grads, trainable_variables, strict=True):
-            rate = running.rate_of(variable)
-            rate = rate if factor is None else rate * tf.cast(factor, rate.dtype)
-            with running.showing(rate):
-                self.update_step(gradient, running.own_copy(variable), rate)
+            learning_rate = running.rate_of(variable)
+            learning_rate = (
+                learning_rate
+                if factor is None
+                else learning_rate * tf.cast(factor, learning_rate.dtype)
+            )
+            with running.showing(learning_rate):
+                self.update_step(gradient, running.own_copy(variable), learning_rate)
         return None
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:

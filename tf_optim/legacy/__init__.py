@@ -2,6 +2,7 @@
 
 from typing import Any as _Any
 
+from tf_optim._config import arguments as _types
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -16,7 +17,6 @@ from tf_optim._rules import rmsprop as _rmsprop
 from tf_optim._rules import schedule_free as _schedule_free
 from tf_optim._rules import sgd as _sgd
 from tf_optim._rules import yellowfin as _yellowfin
-from tf_optim._spec import arguments as _types
 from tf_optim.legacy import addons, callbacks, constraints, layers, schedules, sparsity
 from tf_optim.legacy._keras import keras as _keras
 from tf_optim.legacy._keras import register as _register
@@ -108,7 +108,7 @@ class RMSprop(_rmsprop.RMSprop, Optimizer, _StockRMSprop):
 class Ftrl(_ftrl.Ftrl, Optimizer, _StockFtrl):
     def __init__(  # the stock class takes `name` before its last two arguments
         self,
-        learning_rate: _types.Rate = 1e-3,
+        learning_rate: _types.LearningRate = 1e-3,
         learning_rate_power: _types.Live = -0.5,
         initial_accumulator_value: float = 0.1,
         l1_regularization_strength: _types.Live = 0.0,

@@ -9,7 +9,7 @@ from tf_optim._base import checks, compat, replicas, scalars
 from tf_optim._rules.custom import CustomRule
 from tf_optim.legacy._keras import keras
 
-RATE = "learning_rate"
+LEARNING_RATE = "learning_rate"
 
 
 class Hypers:
@@ -31,13 +31,15 @@ class Hypers:
 
     def _create_hypers(self) -> None:
         fields = compat.V2Fields(self)
-        numbers = [n for n in (RATE, *self._adjustable) if checks.is_number(fields.hypers.get(n))]
+        numbers = [
+            n for n in (LEARNING_RATE, *self._adjustable) if checks.is_number(fields.hypers.get(n))
+        ]
         if numbers or not fields.hypers_created:
             with compat.outside_traces(), self._variable_scope():
                 for name in numbers:
                     variable = self._plain_variable(name, fields.hypers[name], tf.float32)
                     fields.hypers[name] = variable
-                    if name != RATE:
+                    if name != LEARNING_RATE:
                         self._recipe.variables[name] = variable
                 super()._create_hypers()  # type: ignore[misc]
 
@@ -55,8 +57,10 @@ class Hypers:
     @tf.autograph.experimental.do_not_convert
     def _get_hyper(self, name: str, dtype: Any = None) -> Any:
         self._create_hypers()
-        shown = self._engine.running.rate
-        if name == RATE and shown is not None:  # a hook gets its variable's, before `decay`
+        shown = self._engine.running.learning_rate
+        if (
+            name == LEARNING_RATE and shown is not None
+        ):  # a hook gets its variable's, before `decay`
             value = shown * tf.cast(scalars.tensor(self._decay_divisor()), shown.dtype)
         elif dtype and self._is_setting(name) and scalars.is_schedule(self._recipe.get(name)):
             value = scalars.tensor(self._recipe.read(name))
@@ -72,32 +76,34 @@ class Hypers:
 
     @tf.autograph.experimental.do_not_convert
     def _decayed_lr(self, var_dtype: Any) -> tf.Tensor:
-        rate = self._engine.running.rate
-        if rate is None:
+        learning_rate = self._engine.running.learning_rate
+        if learning_rate is None:
             iterations = tf.convert_to_tensor(self._update_counter())
-            rate = self._recipe.evaluate(self._rate_source(), iterations) / self._decay_divisor()
-        return tf.cast(scalars.tensor(rate), var_dtype)
+            learning_rate = (
+                self._recipe.evaluate(self._rate_source(), iterations) / self._decay_divisor()
+            )
+        return tf.cast(scalars.tensor(learning_rate), var_dtype)
 
     @tf.autograph.experimental.do_not_convert
     def _set_hyper(self, name: str, value: Any) -> None:
-        if name == RATE:
-            self._set_rate(self._checked_rate(value))
+        if name == LEARNING_RATE:
+            self._set_rate(self._checked_learning_rate(value))
         elif self._is_setting(name):
             self._set_setting(name, value)
         else:
             super()._set_hyper(name, value)  # type: ignore[misc]
 
-    def _set_rate(self, rate: Any) -> None:
+    def _set_rate(self, learning_rate: Any) -> None:
         hypers = compat.V2Fields(self).hypers
-        if isinstance(hypers.get(RATE), tf.Variable) and not callable(rate):
-            self._assign_hyper(hypers[RATE], rate)
+        if isinstance(hypers.get(LEARNING_RATE), tf.Variable) and not callable(learning_rate):
+            self._assign_hyper(hypers[LEARNING_RATE], learning_rate)
             return
-        hypers[RATE] = rate
-        if self._recipe.first_rate is None:
-            self._recipe.first_rate = rate
+        hypers[LEARNING_RATE] = learning_rate
+        if self._recipe.initial_lr is None:
+            self._recipe.initial_lr = learning_rate
         if self._engine.has_state:
             self._recipe.refresh_users()
-            self._warn_if_traced(RATE)
+            self._warn_if_traced(LEARNING_RATE)
 
     def _assign_hyper(self, variable: tf.Variable, value: Any) -> None:
         if tf.compat.v1.executing_eagerly_outside_functions():

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import compat, scalars
+from tf_optim._checkpoint import saving
 from tf_optim._keras import loss_scale
-from tf_optim._state import saving
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.legacy._keras import keras, register
 from tf_optim.legacy._optimizer import Optimizer, OptimizerV2

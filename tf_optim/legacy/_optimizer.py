@@ -8,14 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, scalars, views
+from tf_optim._checkpoint import matching, saving, snapshot
+from tf_optim._config.arguments import Pairs
 from tf_optim._keras import config, extension_points, optimizer, transformers
 from tf_optim._rules.custom import CustomRule
-from tf_optim._spec.arguments import Pairs
-from tf_optim._state import matching, saving, snapshot, state
+from tf_optim._state import state
 from tf_optim._state.state import Initial
 from tf_optim._step import gradients
 from tf_optim._step.engine import Engine
-from tf_optim.legacy._hypers import RATE, Hypers
+from tf_optim.legacy._hypers import LEARNING_RATE, Hypers
 from tf_optim.legacy._keras import keras
 from tf_optim.legacy._subclasses import Subclassing
 
@@ -63,7 +64,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if "lr" in given["options"]:
             warnings.warn("The `lr` argument is deprecated; use `learning_rate`.", stacklevel=4)
             given["options"] = dict(given["options"])
-            given[RATE] = given["options"].pop("lr")
+            given[LEARNING_RATE] = given["options"].pop("lr")
         return given
 
     def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
@@ -74,7 +75,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         self.__dict__["_default_aggregator"] = self.gradient_aggregator
         self.gradient_aggregator = values.get("gradient_aggregator") or self.gradient_aggregator
         if learning_rate is not None:
-            fields.hypers[RATE] = learning_rate
+            fields.hypers[LEARNING_RATE] = learning_rate
 
     def _attach(self, engine: Engine) -> None:
         super()._attach(engine)
@@ -140,12 +141,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         self._create_hypers()
         hypers, options = compat.V2Fields(self).hypers, self._recipe.options
         needs_rate = options.weight_decay, options.decay, options.warmup_steps
-        if RATE not in hypers and (options.all_groups or any(needs_rate)):
+        if LEARNING_RATE not in hypers and (options.all_groups or any(needs_rate)):
             raise ValueError(
                 f'{type(self).__name__} has no hyperparameter "learning_rate", so groups, '
                 "`lr_map`, decay and a warm-up have no rate to act on."
             )
-        return hypers.get(RATE, 1.0)
+        return hypers.get(LEARNING_RATE, 1.0)
 
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
         return schedule(tf.cast(iterations, tf.float32))
@@ -189,7 +190,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
                 self._create_slots(variables)
             self._collect_state()
 
-    def _meet(self, variables: Sequence[Any]) -> None:
+    def _maybe_build(self, variables: Sequence[Any]) -> None:
         with self._engine.lock:
             if self._engine.unknown(variables):
                 self._create_all_weights(variables)
@@ -214,7 +215,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if not pairs:
             return tf.no_op()
         grads, variables = zip(*pairs, strict=True)
-        self._meet(variables)
+        self._maybe_build(variables)
         divisor = self._recipe.options.loss_scale_factor or 1.0
         with tf.name_scope(name or compat.V2Fields(self).name):
             if experimental_aggregate_gradients and self._sees_gradients:
@@ -251,7 +252,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if given:
             given = list(self._aggregate(self._transform_unaggregated_gradients(given)))
         grads, variables = zip(*given, *(pair for pair in pairs if pair[0] is None), strict=True)
-        self._meet(variables)
+        self._maybe_build(variables)
         return grads, variables
 
     def _aggregate(self, pairs: Pairs) -> Iterable[tuple[Any, Any]]:
@@ -268,7 +269,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if tf.executing_eagerly() or tf.inside_function():
             work()
             return tf.no_op()
-        self._meet(variables)
+        self._maybe_build(variables)
 
         def traced() -> tf.Tensor:
             work()
@@ -287,7 +288,9 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         self._collect_state()
         self._engine.settled()
         self._engine.gather()
-        return {name: v for name, v in self._engine.arrays().items() if not name.endswith(RATE)}
+        return {
+            name: v for name, v in self._engine.arrays().items() if not name.endswith(LEARNING_RATE)
+        }
 
     @property
     def weights(self) -> list[tf.Variable]:
@@ -307,7 +310,9 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             return
         # An .h5 file has a plain list, and the config beside it says what that is.
         manifest = engine.remembered.config.get("state", {}) if engine.remembered else {}
-        listed = [spec for spec in manifest.get("arrays", ()) if not spec[0].endswith(RATE)]
+        listed = [
+            spec for spec in manifest.get("arrays", ()) if not spec[0].endswith(LEARNING_RATE)
+        ]
         if not (
             listed and (loading or not engine.built) and len(values) - len(listed) in (0, len(more))
         ):
@@ -339,10 +344,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             self._named_weights()
             arrays = {name: variable.numpy() for name, variable in engine.arrays().items()}
             saved = snapshot.parse(engine.manifest(), arrays)
-            for record, member in zip(saved.records, engine.state.members, strict=False):
-                record.identity = record.identity._replace(key=matching.lasting_key(member.source))
+            for record, var_state in zip(saved.records, engine.state.var_states, strict=False):
+                record.identity = record.identity._replace(
+                    key=matching.lasting_key(var_state.source)
+                )
         recipe = self._recipe.without_variables()
-        slots = {id(v) for m in engine.state.members for v in m.extras.values()} if saved else ()
+        slots = {id(v) for m in engine.state.var_states for v in m.extras.values()} if saved else ()
         held = {name: value for name, value in vars(self).items() if name not in _REMADE}
         held |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
         return {"held": held, "recipe": recipe, "saved": saved, "resolved": config.resolved(self)}
@@ -364,11 +371,11 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
-    def _serialize_rate(self, rate: Any) -> Any:
-        return keras.optimizers.schedules.serialize(rate)
+    def _serialize_schedule(self, learning_rate: Any) -> Any:
+        return keras.optimizers.schedules.serialize(learning_rate)
 
     @classmethod
-    def _deserialize_rate(cls, config: Any, custom_objects: Any) -> Any:
+    def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:
         # Within the load of an .h5 file, tf_keras looks for a class by `class_name` alone.
         if cls._registered_object(config.get("registered_name"), custom_objects):
             config = {**config, "class_name": config["registered_name"]}
@@ -376,8 +383,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def get_config(self) -> dict[str, Any]:
         fields = compat.V2Fields(self)
-        rate = {} if self._rule is CustomRule else {RATE: config.plain(self, fields.hypers[RATE])}
-        return {"name": fields.name, **rate, **config.settings(self, ())}
+        learning_rate = (
+            {}
+            if self._rule is CustomRule
+            else {LEARNING_RATE: config.plain(self, fields.hypers[LEARNING_RATE])}
+        )
+        return {"name": fields.name, **learning_rate, **config.settings(self, ())}
 
 
 _REMADE = ("_engine", "_recipe", "_subclass_state", "_node", "_wrapping")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tf_optim._base import compat, views
-from tf_optim._spec.arguments import Pairs
+from tf_optim._config.arguments import Pairs
 
 _AS_PREPARED = "tf_optim"  # the key, in an `apply_state`, of a copy that no subclass has changed
 
@@ -66,15 +66,15 @@ class Subclassing:
 
     def _create_slots(self, var_list: Iterable[Any]) -> None:
         self._check_hypers()
-        self._engine.admit(list(var_list))
+        self._engine.add_variables(list(var_list))
 
     def add_slot(
         self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
     ) -> tf.Variable:
-        self._engine.admit([var])
-        member = self._engine.member(var)
-        if self._stored_name(slot_name) in member.arrays and slot_name not in _NOT_SLOTS:
-            return member.arrays[self._stored_name(slot_name)]
+        self._engine.add_variables([var])
+        var_state = self._engine.var_state(var)
+        if self._stored_name(slot_name) in var_state.arrays and slot_name not in _NOT_SLOTS:
+            return var_state.arrays[self._stored_name(slot_name)]
         is_new = not self._has_added(var, slot_name)
         with compat.outside_traces():
             slot = super().add_slot(var, slot_name, initializer, shape)  # type: ignore[misc]
@@ -111,19 +111,23 @@ class Subclassing:
             self._engine.settled()
             return super().get_slot(var, slot_name)  # type: ignore[misc]
         try:
-            member = self._member(var)
+            var_state = self._member(var)
         except ValueError as error:
             raise _NoSlotError(str(error)) from None
         if self._has_added(var, slot_name):  # it had been waiting for the variable
             return self.get_slot(var, slot_name)
-        return member.arrays[self._stored_name(slot_name)]
+        return var_state.arrays[self._stored_name(slot_name)]
 
     def get_slot_names(self) -> list[str]:
         # Keras's wrapper would offer them to a checkpoint, which has them already.
         if any(name == "serialize_slot_variables" for name, _ in compat.callers(3)):
             return []
-        members = self._engine.state.members if self._engine.built else ()
-        names = (self._slot_aliases.get(name, name) for member in members for name in member.arrays)
+        var_states = self._engine.state.var_states if self._engine.built else ()
+        names = (
+            self._slot_aliases.get(name, name)
+            for var_state in var_states
+            for name in var_state.arrays
+        )
         return list(dict.fromkeys([*names, *super().get_slot_names()]))  # type: ignore[misc]
 
     # The step
@@ -167,8 +171,10 @@ class Subclassing:
 
     @tf.autograph.experimental.do_not_convert
     def _update_one(self, gradient: Any, var: Any, apply_state: Any) -> Any:
-        rate = self._rate_in(apply_state, var)
-        return self._as_op(lambda: self._apply_rule(gradient, var, rate, decays=True), [var])
+        learning_rate = self._rate_in(apply_state, var)
+        return self._as_op(
+            lambda: self._apply_rule(gradient, var, learning_rate, decays=True), [var]
+        )
 
     def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
         """Applies the rule to one variable."""

@@ -12,14 +12,14 @@ struct Adadelta : Rule {
   static constexpr int kSlots = 2;
   static constexpr unsigned kSignedSlots = 0;
 
-  TF_OPTIM_COEFFICIENTS(rate, one_minus_rho, epsilon);
+  TF_OPTIM_COEFFICIENTS(learning_rate, one_minus_rho, epsilon);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float &gradients = slot[0], &deltas = slot[1];
-    gradients = ApproachPositive(gradients, g * g, one_minus_rho);
+    gradients = LerpPositive(gradients, g * g, one_minus_rho);
     const float delta = g * sqrtf((deltas + epsilon) / (gradients + epsilon));
-    deltas = ApproachPositive(deltas, delta * delta, one_minus_rho);
-    p -= rate * delta;
+    deltas = LerpPositive(deltas, delta * delta, one_minus_rho);
+    p -= learning_rate * delta;
   }
 };
 

@@ -31,7 +31,7 @@ struct Adafactor : FactoredRule {
                         one_minus_beta_1);
 
   TF_OPTIM_INLINE float NextMoment(float g, float v) const {
-    return ApproachPositive(v, g * g + epsilon_1, one_minus_decay);
+    return LerpPositive(v, g * g + epsilon_1, one_minus_decay);
   }
 
   // The squares of the unclipped update, the squares of the weights, and their number.
@@ -51,7 +51,7 @@ struct Adafactor : FactoredRule {
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     if (!kIsFactored) g /= sqrtf(slot[0] = NextMoment(g, slot[0]));
     float u = rho * g;
-    if constexpr (kMomentum) u = slot[kSlots - 1] = Approach(slot[kSlots - 1], u, one_minus_beta_1);
+    if constexpr (kMomentum) u = slot[kSlots - 1] = Lerp(slot[kSlots - 1], u, one_minus_beta_1);
     p -= u;
   }
 };

@@ -23,10 +23,10 @@ struct Adam : Rule {
 
   TF_OPTIM_INLINE void StepWith(float g, float square, float& p, float* slot) const {
     float &m = slot[0], &v = slot[1];
-    v = Approach(v, square, one_minus_beta_2);
+    v = Lerp(v, square, one_minus_beta_2);
     float sigma = sqrtf(v);
     if (Branches()) g = Clamp(g, clip_sigma * sigma);
-    m = Approach(m, g, one_minus_beta_1);
+    m = Lerp(m, g, one_minus_beta_1);
     if (kAmsgrad) sigma = sqrtf(slot[2] = Max(v, slot[2]));
     p -= alpha * m / (sigma + epsilon);
   }

@@ -17,7 +17,7 @@ struct Adamax : Rule {
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float &m = slot[0], &u = slot[1];
-    m = Approach(m, g, one_minus_beta_1);
+    m = Lerp(m, g, one_minus_beta_1);
     u = Max(fabsf(g), beta_2 * u);
     p -= alpha * m / (u + epsilon);
   }

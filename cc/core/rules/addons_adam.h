@@ -15,17 +15,17 @@ struct AddonsAdam : Rule {
 
   // root_gain: 0, with an epsilon of 1, gives the plain momentum steps before rectification
   // least: if not 0, v is AdaBelief's: the mean square of g - m, plus this at each step
-  // spares_idle: where the gradient is 0, 1 leaves out the decay, and 2 the step as well
+  // skips_unlisted_rows: where the gradient is 0, 1 leaves out the decay, and 2 the step as well
   TF_OPTIM_COEFFICIENTS(alpha, one_minus_beta_1, one_minus_beta_2, root_gain, epsilon, least, decay,
-                        spares_idle);
+                        skips_unlisted_rows);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    const float spared = OnlyIf(g == 0, spares_idle);
+    const float spared = OnlyIf(g == 0, skips_unlisted_rows);
     const float added = OnlyIf(spared == 0, least);
     float &m = slot[0], &v = slot[1];
-    m = Approach(m, g, one_minus_beta_1);
+    m = Lerp(m, g, one_minus_beta_1);
     const float deviation = g - OnlyIf(added != 0, m);
-    v = Approach(v, deviation * deviation, one_minus_beta_2) + added;
+    v = Lerp(v, deviation * deviation, one_minus_beta_2) + added;
     const float moment = kAmsgrad ? slot[2] = Max(v, slot[2]) : v;
     const float step = alpha * m / (root_gain * sqrtf(moment) + epsilon);
     p -= OnlyIf(spared != 2, step) + OnlyIf(spared == 0, decay * p);

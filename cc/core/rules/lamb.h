@@ -19,12 +19,12 @@ struct Lamb : Rule {
   // correction: sqrt(1 - beta_2^t) / (1 - beta_1^t)
   // inner_decay: weight decay that is part of the direction
   // adapts: 0 leaves out the trust ratio
-  TF_OPTIM_COEFFICIENTS(rate, correction, one_minus_beta_1, one_minus_beta_2, epsilon, inner_decay,
-                        adapts);
+  TF_OPTIM_COEFFICIENTS(learning_rate, correction, one_minus_beta_1, one_minus_beta_2, epsilon,
+                        inner_decay, adapts);
 
   TF_OPTIM_INLINE float Direction(float g, float p, float& m, float& v) const {
-    m = Approach(m, g, one_minus_beta_1);
-    v = Approach(v, g * g, one_minus_beta_2);
+    m = Lerp(m, g, one_minus_beta_1);
+    v = Lerp(v, g * g, one_minus_beta_2);
     return correction * m / (sqrtf(v) + epsilon) + inner_decay * p;
   }
 
@@ -39,11 +39,12 @@ struct Lamb : Rule {
   TF_OPTIM_INLINE void Prepare(const Settings& s) {
     const float direction = sqrtf(s.rule_sums[0]);
     const float decayed_weights = sqrtf(s.rule_sums[1]) * fabsf(1 - s.decay);
-    if (adapts != 0 && direction > 0 && decayed_weights > 0) rate *= decayed_weights / direction;
+    if (adapts != 0 && direction > 0 && decayed_weights > 0)
+      learning_rate *= decayed_weights / direction;
   }
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    p -= rate * Direction(g, p, slot[0], slot[1]);
+    p -= learning_rate * Direction(g, p, slot[0], slot[1]);
   }
 };
 

@@ -12,12 +12,14 @@ struct Lion : Rule {
   static constexpr int kSlots = 1;
   static constexpr unsigned kSignedSlots = 0b1;
 
-  TF_OPTIM_COEFFICIENTS(rate, one_minus_beta_1, one_minus_beta_2);
+  TF_OPTIM_COEFFICIENTS(learning_rate, one_minus_beta_1, one_minus_beta_2);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    const float blend = Approach(slot[0], g, one_minus_beta_1);
-    p -= blend > 0 ? rate : blend < 0 ? -rate : blend;  // zero and NaN are their own sign
-    slot[0] = Approach(slot[0], g, one_minus_beta_2);
+    const float blend = Lerp(slot[0], g, one_minus_beta_1);
+    p -= blend > 0   ? learning_rate
+         : blend < 0 ? -learning_rate
+                     : blend;  // zero and NaN are their own sign
+    slot[0] = Lerp(slot[0], g, one_minus_beta_2);
   }
 };
 

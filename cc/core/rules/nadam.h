@@ -12,16 +12,16 @@ struct Nadam : Rule {
   static constexpr int kSlots = 2;
   static constexpr unsigned kSignedSlots = 0b01;
 
-  // spares_idle: if not 0, a weight whose gradient is 0 stays
+  // skips_unlisted_rows: if not 0, a weight whose gradient is 0 stays
   TF_OPTIM_COEFFICIENTS(mean_gain, gradient_gain, one_minus_beta_1, one_minus_beta_2, epsilon,
-                        spares_idle);
+                        skips_unlisted_rows);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float &m = slot[0], &v = slot[1];
-    m = Approach(m, g, one_minus_beta_1);
-    v = Approach(v, g * g, one_minus_beta_2);
+    m = Lerp(m, g, one_minus_beta_1);
+    v = Lerp(v, g * g, one_minus_beta_2);
     const float step = (mean_gain * m + gradient_gain * g) / (sqrtf(v) + epsilon);
-    p -= OnlyIf(OnlyIf(g == 0, spares_idle) == 0, step);
+    p -= OnlyIf(OnlyIf(g == 0, skips_unlisted_rows) == 0, step);
   }
 };
 

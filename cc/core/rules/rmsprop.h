@@ -1,4 +1,4 @@
-// RMSprop, with epsilon inside the root and the rate inside the momentum.
+// RMSprop, with epsilon inside the root and the learning_rate inside the momentum.
 #ifndef TF_OPTIM_CORE_RULES_RMSPROP_H_
 #define TF_OPTIM_CORE_RULES_RMSPROP_H_
 
@@ -16,17 +16,17 @@ struct RmsProp : Rule {
   static constexpr int kSlots = 1 + kCentered + kMomentum;
   static constexpr unsigned kSignedSlots = 0b110;
 
-  TF_OPTIM_COEFFICIENTS(rate, one_minus_rho, epsilon, momentum);
+  TF_OPTIM_COEFFICIENTS(learning_rate, one_minus_rho, epsilon, momentum);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const { StepWith(g, g * g, p, slot); }
 
   TF_OPTIM_INLINE void StepWith(float g, float square, float& p, float* slot) const {
-    float variance = slot[0] = Approach(slot[0], square, one_minus_rho);
+    float variance = slot[0] = Lerp(slot[0], square, one_minus_rho);
     if (kCentered) {
-      slot[1] = Approach(slot[1], g, one_minus_rho);
+      slot[1] = Lerp(slot[1], g, one_minus_rho);
       variance = Max(variance - slot[1] * slot[1], 0.0f);  // rounding can make it negative
     }
-    float u = rate * g / sqrtf(variance + epsilon);
+    float u = learning_rate * g / sqrtf(variance + epsilon);
     if (kMomentum) u = slot[kSlots - 1] = momentum * slot[kSlots - 1] + u;
     p -= u;
   }

@@ -51,12 +51,12 @@ struct Rule {
 
 // Moves a running mean towards x. `rate` is 1 - beta, which float32 holds more exactly than beta.
 template <class Value>
-TF_OPTIM_INLINE Value Approach(Value mean, Value x, float rate) {
+TF_OPTIM_INLINE Value Lerp(Value mean, Value x, float rate) {
   return mean + (x - mean) * rate;
 }
 
-// The same for a divisor with no epsilon beside it. At rate 1 Approach can cancel a small x to 0.
-TF_OPTIM_INLINE float ApproachPositive(float mean, float x, float rate) {
+// The same for a divisor with no epsilon beside it. At rate 1 Lerp can cancel a small x to 0.
+TF_OPTIM_INLINE float LerpPositive(float mean, float x, float rate) {
   return (mean - mean * rate) + x * rate;
 }
 

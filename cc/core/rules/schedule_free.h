@@ -21,7 +21,7 @@ struct ScheduleFree : Rule {
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
     float &lead = slot[0], &v = slot[1];
-    v = Approach(v, g * g, one_minus_beta_2);
+    v = Lerp(v, g * g, one_minus_beta_2);
     const float ahead = lead - (alpha * g / (sqrtf(v) + epsilon) + decay * p);
     const float next = ahead - share * ahead;
     p += share * ahead + (lag * next - old_lag * lead);

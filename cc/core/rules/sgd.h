@@ -12,13 +12,13 @@ struct Sgd : Rule {
   static constexpr int kSlots = 0;
   static constexpr unsigned kSignedSlots = 0;
 
-  TF_OPTIM_COEFFICIENTS(rate);
+  TF_OPTIM_COEFFICIENTS(learning_rate);
 
-  TF_OPTIM_INLINE void Step(float g, float& p, float*) const { p -= rate * g; }
+  TF_OPTIM_INLINE void Step(float g, float& p, float*) const { p -= learning_rate * g; }
 };
 
-// (gradient_gain, velocity_gain) is (-rate, 1) with the rate inside the velocity, and (1, -rate)
-// with the rate outside it.
+// (gradient_gain, velocity_gain) is (-learning_rate, 1) with the learning_rate inside the velocity,
+// and (1, -learning_rate) with the learning_rate outside it.
 struct Momentum : Rule {
   static constexpr const char* kName = "momentum";
   static constexpr int kSlots = 1;

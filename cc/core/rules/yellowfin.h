@@ -24,7 +24,7 @@ struct YellowFin : Momentum {
   }
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const {
-    slot[1] = Approach(slot[1], observed_scale * g, one_minus_beta);
+    slot[1] = Lerp(slot[1], observed_scale * g, one_minus_beta);
     Momentum::Step(g, p, slot);
   }
 };

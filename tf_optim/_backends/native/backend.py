@@ -12,15 +12,15 @@ from tf_optim._backends.call import (
     Batch,
     Call,
     Gradient,
-    Obstacle,
     Plain,
     Settings,
     SparseRows,
+    Unsupported,
 )
-from tf_optim._backends.native import bundle, condense, library
+from tf_optim._backends.native import bundle, fuse_scalar_ops, library
 from tf_optim._base import compat, scalars
-from tf_optim._state.layout import AVERAGE, Layout
-from tf_optim._state.member import Member
+from tf_optim._state.spec import AVERAGE, StateSpec
+from tf_optim._state.variable import VariableState
 
 COMMON_SETTINGS = Settings._fields.index("micro_steps")
 
@@ -34,22 +34,22 @@ def device_type(device: str) -> str:
 class NativeBackend:
     name = "native"
 
-    def obstacle(self, device: str, dtype: tf.DType) -> Obstacle | None:
+    def unsupported(self, device: str, dtype: tf.DType) -> Unsupported | None:
         native, kind = library.load(), device_type(device)
         if native.problem:
-            return Obstacle(native.problem, library.CURE)
+            return Unsupported(native.problem, library.HINT)
         if dtype == tf.float64 or dtype.is_complex:
-            return Obstacle(f"the kernels do not take {dtype.name} weights")
+            return Unsupported(f"the kernels do not take {dtype.name} weights")
         if kind not in ("CPU", "GPU"):
-            return Obstacle(f"there are no kernels for a {kind}")
+            return Unsupported(f"there are no kernels for a {kind}")
         if compat.in_xla() and not native.has_xla:
             reason = f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}"
-            return Obstacle(
+            return Unsupported(
                 reason, "Pass `jit_compile=False` to `compile`, or use TensorFlow 2.22."
             )
         if kind == "GPU" and not native.has_cuda:
             reason = f"the op library was built without CUDA ({native.why_no_cuda})"
-            return Obstacle(reason, library.CURE)
+            return Unsupported(reason, library.HINT)
         return None
 
     def prepare(self, batch: Batch) -> "NativeRunner":
@@ -60,25 +60,25 @@ class _Form(NamedTuple):
     """All that a plan depends on beyond its batch."""
 
     sparse: frozenset[int] = frozenset()  # rows, like the next
-    staged: frozenset[int] = frozenset()
+    post_updated: frozenset[int] = frozenset()
 
 
 class NativeRunner:
     def __init__(self, batch: Batch) -> None:
         self._batch, options = batch, batch.options
         self._accumulates = options.micro_steps > 1
-        self._rounds = any(member.layout.rounds_at_random for member in batch.members)
+        self._rounds = any(var_state.spec.rounds_at_random for var_state in batch.var_states)
         words = [f"v1 variables={batch.size} seed={options.seed} accumulate={options.micro_steps}"]
         words += [name for name in ("zero_infs", "zero_nans") if getattr(options, name)]
         words += ["counted"] * self._accumulates + ["streams"] * self._rounds + ["weights_first"]
-        words.append("coefficients=" + ",".join(batch.members[0].layout.kernel.coefficients))
+        words.append("coefficients=" + ",".join(batch.var_states[0].spec.kernel.coefficients))
         self._header = " ".join(words)
         self._is_local_cpu = scalars.is_local_cpu(batch.device)
         # TensorFlow keeps a kernel for each signature that an eager op has had. So a missing
         # gradient is an empty one of the kind that its variable had last, and the plan stays.
-        self._plain: list[Any] = [(False, member.layout.dtype) for member in batch.members]
+        self._plain: list[Any] = [(False, var_state.spec.dtype) for var_state in batch.var_states]
         self._latest = self._plain.copy()
-        self._gated = any(member.gate is not None for member in batch.members)
+        self._gated = any(var_state.gate is not None for var_state in batch.var_states)
         self._bundles: dict[tuple[int, ...], bundle.Bundle] = {}  # by their members' ids
         self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
 
@@ -90,23 +90,25 @@ class NativeRunner:
             given, settings = np.array([g is not None for g in gradients]), call.settings
             settings = settings._replace(
                 action=scalars.select(call.live, settings.action, SKIP),
-                average_rate=scalars.select(given, settings.average_rate, 0.0),
+                average_weight=scalars.select(given, settings.average_weight, 0.0),
                 overwrite=scalars.select(given, settings.overwrite, 0.0),
             )
             call = call._replace(settings=settings)
         return self._run(library.load().ops.tf_optim_apply, gradients, call)
 
-    def condensed(self, values: Sequence[Any]) -> list[Any]:
-        return condense.condensed(values)
+    def fuse(self, values: Sequence[Any]) -> list[Any]:
+        return fuse_scalar_ops.fuse(values)
 
     def _run(self, op: Any, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         is_eager = tf.executing_eagerly()
-        members, inputs, sparse = self._inputs(gradients, all_members=is_eager or self._accumulates)
-        form = _Form(sparse, call.staged)
+        var_states, inputs, sparse = self._inputs(
+            gradients, all_members=is_eager or self._accumulates
+        )
+        form = _Form(sparse, call.post_updated)
         if is_eager:
             plan, state = self._eager_plan_and_state(form)
         else:
-            plan, weights, arrays = self._plan(members, form, optional=self._accumulates)
+            plan, weights, arrays = self._plan(var_states, form, optional=self._accumulates)
             state = [variable.handle for variable in weights]
             is_bundled = self._is_local_cpu and bundle.is_worthwhile(len(arrays))
             state += [self._bundle(arrays).handle()] if is_bundled else [a.handle for a in arrays]
@@ -115,7 +117,7 @@ class NativeRunner:
         settings = [
             scalars.tensor(x) for x in (*values[:COMMON_SETTINGS], *extras, *call.coefficients)
         ]
-        sums = op(state=state, inputs=inputs, settings=self.condensed(settings), plan=plan)
+        sums = op(state=state, inputs=inputs, settings=self.fuse(settings), plan=plan)
         if not is_eager and is_bundled:
             compat.keep_from_clusters(sums.op)
         return sums
@@ -128,14 +130,16 @@ class NativeRunner:
 
     def _inputs(
         self, gradients: Sequence[Gradient], all_members: bool
-    ) -> tuple[Sequence[Member], list[tf.Tensor], frozenset[int]]:
+    ) -> tuple[Sequence[VariableState], list[tf.Tensor], frozenset[int]]:
         if isinstance(gradients, Plain) and not self._gated:
             self._latest = self._plain.copy()
-            return self._batch.members, gradients, frozenset()
-        members, sparse, latest = [], [], self._latest
+            return self._batch.var_states, gradients, frozenset()
+        var_states, sparse, latest = [], [], self._latest
         inputs: list[tf.Tensor] = []
         empty = functools.cache(lambda dtype: tf.zeros([0, 0] if dtype.is_integer else [0], dtype))
-        for k, (member, gradient) in enumerate(zip(self._batch.members, gradients, strict=True)):
+        for k, (var_state, gradient) in enumerate(
+            zip(self._batch.var_states, gradients, strict=True)
+        ):
             if isinstance(gradient, SparseRows):
                 latest[k] = True, gradient.values.dtype
                 inputs += gradient
@@ -146,41 +150,43 @@ class NativeRunner:
                 inputs += map(empty, (latest[k][1], *[tf.int64] * 2 * latest[k][0]))
             else:
                 continue
-            members.append(member)
+            var_states.append(var_state)
             if latest[k][0]:
-                sparse.append(member.row)
-            if member.gate is not None:
-                inputs.append(tf.convert_to_tensor(member.gate))
-        return members, inputs, frozenset(sparse)
+                sparse.append(var_state.row)
+            if var_state.gate is not None:
+                inputs.append(tf.convert_to_tensor(var_state.gate))
+        return var_states, inputs, frozenset(sparse)
 
     def _plan(
-        self, members: Sequence[Member], form: _Form, optional: bool
+        self, var_states: Sequence[VariableState], form: _Form, optional: bool
     ) -> tuple[str, list[tf.Variable], list[tf.Variable]]:
         """The plan, the weights, and the other arrays."""
         lines, arrays = [self._header + " optional" * optional], []
-        for member in members:
-            averaged = AVERAGE in member.arrays and member.row not in form.staged
-            line = plan_line(member.layout, member.row) + " average" * averaged
-            lines.append(line + " sparse" * (member.row in form.sparse))
-            arrays += [member.arrays[n] for n in member.layout.rule_arrays + (AVERAGE,) * averaged]
-        return "\n".join(lines), [member.variable for member in members], arrays
+        for var_state in var_states:
+            averaged = AVERAGE in var_state.arrays and var_state.row not in form.post_updated
+            line = plan_line(var_state.spec, var_state.row) + " average" * averaged
+            lines.append(line + " sparse" * (var_state.row in form.sparse))
+            arrays += [
+                var_state.arrays[n] for n in var_state.spec.rule_arrays + (AVERAGE,) * averaged
+            ]
+        return "\n".join(lines), [var_state.variable for var_state in var_states], arrays
 
     def _eager_plan_and_state(self, form: _Form) -> tuple[str, list[tf.Tensor]]:
         """TensorFlow spends microseconds on each input, so a CPU takes all handles as one."""
         eager = self._eager
         if eager is None or eager[0] != form:
-            plan, weights, arrays = self._plan(self._batch.members, form, optional=True)
+            plan, weights, arrays = self._plan(self._batch.var_states, form, optional=True)
             state = [variable.handle for variable in weights + arrays]
             eager = self._eager = form, plan, [tf.stack(state)] if self._is_local_cpu else state
         return eager[1:]
 
 
-def plan_line(layout: Layout, row: int) -> str:
-    words = [layout.kernel.name, f"id={row}"]
-    words += [name for name in ("lazy", "skip_zero_rows") if getattr(layout, name)]
-    if layout.packed_gate:
+def plan_line(spec: StateSpec, row: int) -> str:
+    words = [spec.kernel.name, f"id={row}"]
+    words += [name for name in ("lazy", "skip_zero_rows") if getattr(spec, name)]
+    if spec.packed_gate:
         words.append("gate=packed")
-    for key, pair in (("gate", layout.gate_block), ("axes", layout.kernel.axes)):
+    for key, pair in (("gate", spec.gate_block), ("axes", spec.kernel.axes)):
         if pair:
             words.append(f"{key}={pair[0]}x{pair[1]}")
     return " ".join(words)

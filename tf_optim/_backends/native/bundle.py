@@ -32,10 +32,10 @@ def is_worthwhile(count: int) -> bool:
 
 
 class Bundle:
-    def __init__(self, members: Sequence[tf.Variable]) -> None:
+    def __init__(self, var_states: Sequence[tf.Variable]) -> None:
         _order_around_bundles()
         with tf.init_scope():
-            self._members = [variable.handle for variable in members]
+            self._members = [variable.handle for variable in var_states]
             self._eager = self._new()
 
     def _new(self) -> tf.Tensor:
@@ -61,7 +61,7 @@ def _order_around_bundles() -> None:
 def _add_bundled_members(op: tf.Operation, reads: Any, writes: Any) -> bool:
     """An op that takes a bundle writes each member that the same graph uses by itself."""
     bundles, count = _members_in.get(op.graph), len(writes)
-    for members in [bundles[id(t)] for t in writes if id(t) in bundles] if bundles else ():
+    for var_states in [bundles[id(t)] for t in writes if id(t) in bundles] if bundles else ():
         captured = {id(outside): inside for outside, inside in op.graph.captures}
-        writes.update(captured[id(handle)] for handle in members if id(handle) in captured)
+        writes.update(captured[id(handle)] for handle in var_states if id(handle) in captured)
     return len(writes) > count

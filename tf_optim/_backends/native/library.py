@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_optim._backends.native import nvrtc, rebuild
 
 FOLDER = pathlib.Path(__file__).parent
-CURE = rebuild.advice(FOLDER.parents[2])
+HINT = rebuild.advice(FOLDER.parents[2])
 
 
 @dataclasses.dataclass(frozen=True)

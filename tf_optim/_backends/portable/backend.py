@@ -11,14 +11,14 @@ from tf_optim._base import scalars
 from tf_optim._rules import adafactor
 from tf_optim._rules.base import SquaresRule, Tensors
 from tf_optim._state import storage
-from tf_optim._state.layout import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
-from tf_optim._state.member import Member
+from tf_optim._state.spec import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
+from tf_optim._state.variable import VariableState
 
 
 class PortableBackend:
     name = "portable"
 
-    def obstacle(self, device: str, dtype: tf.DType) -> None:
+    def unsupported(self, device: str, dtype: tf.DType) -> None:
         return None
 
     def prepare(self, batch: Batch) -> "PortableRunner":
@@ -44,7 +44,7 @@ class PortableRunner:
         with tf.control_dependencies(check_inputs(batch, gradients)):
             return act([batch], call, update, lambda: accumulate(batch, gradients, call))[0]
 
-    def condensed(self, values: Sequence[Any]) -> list[Any]:
+    def fuse(self, values: Sequence[Any]) -> list[Any]:
         return list(values)
 
 
@@ -67,32 +67,32 @@ def act(
     return tf.nest.flatten(tf.cond(scalars.equal(action, UPDATE), update, no_update))
 
 
-def entries(batch: Batch, gradients: Sequence[Gradient]) -> list[tuple[Member, Gradient]]:
+def entries(batch: Batch, gradients: Sequence[Gradient]) -> list[tuple[VariableState, Gradient]]:
     """The members that may take part."""
-    pairs = zip(batch.members, gradients, strict=True)
-    return [(member, g) for member, g in pairs if g is not None or member.layout.accumulates]
+    pairs = zip(batch.var_states, gradients, strict=True)
+    return [(var_state, g) for var_state, g in pairs if g is not None or var_state.spec.accumulates]
 
 
 def check_inputs(batch: Batch, gradients: Sequence[Gradient]) -> list[tf.Operation]:
     """Assertions that must pass before any variable is written."""
     checks = []
-    for member, gradient in zip(batch.members, gradients, strict=True):
+    for var_state, gradient in zip(batch.var_states, gradients, strict=True):
         if gradient is None:
             continue
-        layout = member.layout
+        spec = var_state.spec
         values: tf.Tensor = gradient
-        shape, known = list(layout.shape), True
+        shape, known = list(spec.shape), True
         if isinstance(gradient, SparseRows):
-            values, rows = gradient.values, layout.shape[0]
+            values, rows = gradient.values, spec.shape[0]
             good = (gradient.ids >= 0) & (gradient.ids < rows)
-            message = f"Variable '{layout.path}': a row id is out of range [0, {rows}). The ids:"
+            message = f"Variable '{spec.path}': a row id is out of range [0, {rows}). The ids:"
             checks.append(tf.debugging.Assert(tf.reduce_all(good), [message, gradient.ids]))
             shape, known = (
                 [tf.size(gradient.ids), *shape[1:]],
                 gradient.ids.shape.is_fully_defined(),
             )
         if not (known and values.shape.is_fully_defined()):
-            message = f"Variable '{layout.path}': its gradient has the wrong shape."
+            message = f"Variable '{spec.path}': its gradient has the wrong shape."
             wanted = tf.convert_to_tensor(shape, tf.int32)
             checks.append(tf.debugging.assert_equal(tf.shape(values), wanted, message))
     return [check for check in checks if check is not None]
@@ -100,14 +100,14 @@ def check_inputs(batch: Batch, gradients: Sequence[Gradient]) -> list[tf.Operati
 
 def _works(batch: Batch, gradients: Sequence[Gradient], call: Call) -> list[Work]:
     return [
-        (RowWork if RowWork.suits(member, gradient) else Work)(member, gradient, batch, call)
-        for member, gradient in entries(batch, gradients)
+        (RowWork if RowWork.suits(var_state, gradient) else Work)(var_state, gradient, batch, call)
+        for var_state, gradient in entries(batch, gradients)
     ]
 
 
 def table(works: Sequence[Work], rows: Sequence[list[tf.Tensor]]) -> tf.Tensor:
     values = tf.pad(tf.stack(rows), [[0, 0], [0, SUM_COUNT - len(rows[0])]])
-    indices = [[work.member.row] for work in works]
+    indices = [[work.var_state.row] for work in works]
     return tf.scatter_nd(indices, values, [works[0].batch.size, SUM_COUNT])
 
 
@@ -129,10 +129,10 @@ def _measure(work: Work) -> list[tf.Tensor]:
 
 
 def accumulate(batch: Batch, gradients: Sequence[Gradient], call: Call) -> None:
-    for member, gradient in zip(batch.members, gradients, strict=True):
+    for var_state, gradient in zip(batch.var_states, gradients, strict=True):
         if gradient is None:
             continue
-        work, arrays = Work(member, gradient, batch, call), member.arrays
+        work, arrays = Work(var_state, gradient, batch, call), var_state.arrays
         listed = storage.both(work.open, work.by_row(work.listed))
         storage.write(arrays[GRADIENT_SUM], work.accumulated(), listed)
         if MARKS in arrays:
@@ -141,37 +141,37 @@ def accumulate(batch: Batch, gradients: Sequence[Gradient], call: Call) -> None:
 
 def _update(work: Work) -> tf.Tensor:
     """Returns the gradient's sum of squares before clipping."""
-    rule, settings, arrays = work.batch.rule, work.call.settings, work.member.arrays
+    rule, settings, arrays = work.batch.rule, work.call.settings, work.var_state.arrays
     g = work.unclipped()
     total = squares(work, g)
     g = work.scaled(work.clipped_by_value(g), settings.clip_scale)
     c = work.call.coefficients._make(map(work.value, work.call.coefficients))
-    if work.layout.kernel.axes:
+    if work.spec.kernel.axes:
         moments = [arrays[ROW_MOMENT], arrays[COLUMN_MOMENT]]
         old = map(tf.convert_to_tensor, moments)
-        g, *new = adafactor.factor(c, g, work.layout.kernel.axes, *old)
+        g, *new = adafactor.factor(c, g, work.spec.kernel.axes, *old)
         for variable, value in zip(moments, new, strict=True):
             storage.write(variable, value, work.present)
 
     p, slots = work.read_weights(), work.read_slots()
     weight_decay = work.own(settings.weight_decay)
-    decay = work.value(work.own(settings.rate) * weight_decay)
+    decay = work.value(work.own(settings.learning_rate) * weight_decay)
     if rule.sums_pass == "statistics":
         sums = [tf.cast(work.total(term), work.dtype) for term in rule.terms(c, g, p, slots)]
         c = rule.prepare(c, sums, decay)
     if not scalars.is_zero(weight_decay):
         p -= p * decay
-    p = _step_by_rows(work, c, g, p, slots) if work.layout.rowwise else rule.step(c, g, p, slots)
+    p = _step_by_rows(work, c, g, p, slots) if work.spec.rowwise else rule.step(c, g, p, slots)
     work.write(p, slots)
     finish_update(work)
     return total
 
 
 def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-    rule, names = work.batch.rule, [slot.name for slot in work.layout.kernel.slots if slot.by_row]
+    rule, names = work.batch.rule, [slot.name for slot in work.spec.kernel.slots if slot.by_row]
     assert isinstance(rule, SquaresRule)
     # In float32, the sum could overflow where the mean does not.
-    axes = list(range(1, len(work.layout.shape)))
+    axes = list(range(1, len(work.spec.shape)))
     square = tf.reduce_mean(tf.square(tf.cast(g, tf.float64)), axes, keepdims=True)
     slots |= {name: work.by_row(slots[name]) for name in names}
     p = rule.step_with(c, g, tf.cast(square, g.dtype), p, slots)
@@ -181,8 +181,12 @@ def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors
 
 def finish_update(work: Work) -> None:
     """Clears the accumulator, and advances the average unless the second stage will."""
-    member, arrays = work.member, work.member.arrays
+    var_state, arrays = work.var_state, work.var_state.arrays
     for name in arrays.keys() & {GRADIENT_SUM, MARKS}:
         storage.write(arrays[name], tf.zeros(arrays[name].shape, arrays[name].dtype), None)
-    if AVERAGE in arrays and work.gradient is not None and member.row not in work.call.staged:
-        work.advance_average(tf.convert_to_tensor(member.weight))
+    if (
+        AVERAGE in arrays
+        and work.gradient is not None
+        and var_state.row not in work.call.post_updated
+    ):
+        work.advance_average(tf.convert_to_tensor(var_state.weight))

@@ -8,24 +8,24 @@ import tensorflow as tf
 from tf_optim._backends.call import Batch, Call, Gradient, SparseRows
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar
-from tf_optim._rules.base import Tensors, approach, clamp
+from tf_optim._rules.base import Tensors, clamp, lerp
 from tf_optim._state import random, storage
-from tf_optim._state.layout import AVERAGE, GRADIENT_SUM, MARKS
-from tf_optim._state.member import Member
+from tf_optim._state.spec import AVERAGE, GRADIENT_SUM, MARKS
 from tf_optim._state.storage import Mask
+from tf_optim._state.variable import VariableState
 
 
 class Context:
     """A call's settings as one member sees them."""
 
-    def __init__(self, member: Member, batch: Batch, call: Call) -> None:
-        self.member, self.layout, self.batch, self.call = member, member.layout, batch, call
-        self.dtype = member.layout.compute_dtype
-        self.open = storage.open_elements(member)
+    def __init__(self, var_state: VariableState, batch: Batch, call: Call) -> None:
+        self.var_state, self.spec, self.batch, self.call = var_state, var_state.spec, batch, call
+        self.dtype = var_state.spec.compute_dtype
+        self.open = storage.open_elements(var_state)
 
     def own(self, setting: Scalar) -> Scalar:
         """This member's entry, still a float or a float64 tensor."""
-        value = setting[self.member.row] if len(getattr(setting, "shape", ())) else setting
+        value = setting[self.var_state.row] if len(getattr(setting, "shape", ())) else setting
         return value if isinstance(value, tf.Tensor) else float(value)
 
     def value(self, setting: Scalar) -> tf.Tensor:
@@ -38,22 +38,24 @@ class Context:
     def noise(self, stream: int) -> storage.Noise:
         def draw() -> tf.Tensor:
             step, number = (scalars.tensor(self.own(x)) for x in (settings.step, settings.streams))
-            return random.noise(seed, step, number, stream, self.layout.tensor_shape)
+            return random.noise(seed, step, number, stream, self.spec.tensor_shape)
 
         settings, seed = self.call.settings, self.batch.options.seed
         return draw
 
     @functools.cached_property
     def moving(self) -> tf.Tensor:
-        return tf.not_equal(scalars.tensor(self.own(self.call.settings.rate)), 0)
+        return tf.not_equal(scalars.tensor(self.own(self.call.settings.learning_rate)), 0)
 
     def advance_average(
         self, weights: tf.Tensor, rounded: Callable[[tf.Tensor], tf.Tensor] = lambda x: x
     ) -> None:
         """Moves the average towards the stored `weights`, and overwrites those if that is due."""
-        settings, variable = self.call.settings, self.member.arrays[AVERAGE]
-        rate, p = self.value(settings.average_rate), tf.cast(weights, self.dtype)
-        average = tf.where(tf.equal(rate, 1), p, approach(tf.cast(variable, self.dtype), p, rate))
+        settings, variable = self.call.settings, self.var_state.arrays[AVERAGE]
+        learning_rate, p = self.value(settings.average_weight), tf.cast(weights, self.dtype)
+        average = tf.where(
+            tf.equal(learning_rate, 1), p, lerp(tf.cast(variable, self.dtype), p, learning_rate)
+        )
         average = rounded(
             storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
         )
@@ -61,34 +63,40 @@ class Context:
         storage.write(variable, average, None if self.open is None else self.open | first)
         if not scalars.is_zero(settings.overwrite):
             due = tf.not_equal(scalars.tensor(self.own(settings.overwrite)), 0) & self.moving
-            stored = storage.encode(average, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
-            storage.write(self.member.weight, stored, storage.both(due, self.open))
+            stored = storage.encode(average, self.spec.dtype, self.noise(random.WEIGHT_STREAM))
+            storage.write(self.var_state.weight, stored, storage.both(due, self.open))
 
 
 class Work(Context):
     """Works on whole arrays, with masks for closed blocks and idle rows."""
 
-    def __init__(self, member: Member, gradient: Gradient, batch: Batch, call: Call) -> None:
-        super().__init__(member, batch, call)
+    def __init__(
+        self, var_state: VariableState, gradient: Gradient, batch: Batch, call: Call
+    ) -> None:
+        super().__init__(var_state, batch, call)
         self.gradient = gradient
         # Without a gradient, it takes part only if an earlier micro-step gave it one.
-        self.present = scalars.tensor(call.live[member.row], tf.bool) if gradient is None else None
+        self.present = (
+            scalars.tensor(call.live[var_state.row], tf.bool) if gradient is None else None
+        )
         self.raw = self._load_raw()
         self.cleaned = self._clean(self.raw)
         self.listed = self._find_listed_rows()
         self.live = self.listed
-        if MARKS in member.arrays and self.listed is not None:
-            self.live = self.listed | (tf.not_equal(tf.convert_to_tensor(member.arrays[MARKS]), 0))
+        if MARKS in var_state.arrays and self.listed is not None:
+            self.live = self.listed | (
+                tf.not_equal(tf.convert_to_tensor(var_state.arrays[MARKS]), 0)
+            )
         self.active = storage.both(storage.both(self.open, self.by_row(self.live)), self.present)
 
     def _load_raw(self) -> tf.Tensor:
         if self.gradient is None:
-            return tf.zeros(self.layout.shape, self.dtype)
+            return tf.zeros(self.spec.shape, self.dtype)
         if not isinstance(self.gradient, SparseRows):
-            return tf.cast(tf.ensure_shape(self.gradient, self.layout.shape), self.dtype)
+            return tf.cast(tf.ensure_shape(self.gradient, self.spec.shape), self.dtype)
         rows = tf.cast(tf.gather(self.gradient.values, self.gradient.order), self.dtype)
-        summed = tf.math.unsorted_segment_sum(rows, self.gradient.ids, self.layout.shape[0])
-        return tf.ensure_shape(summed, self.layout.shape)
+        summed = tf.math.unsorted_segment_sum(rows, self.gradient.ids, self.spec.shape[0])
+        return tf.ensure_shape(summed, self.spec.shape)
 
     def _clean(self, g: tf.Tensor) -> tf.Tensor:
         options, limit = self.batch.options, self.call.settings.saturate
@@ -99,20 +107,20 @@ class Work(Context):
         return clamp(g, self.value(limit)) if limit else g
 
     def _find_listed_rows(self) -> Mask:
-        if not self.layout.lazy:
+        if not self.spec.lazy:
             return None
-        rows = self.layout.shape[0]
+        rows = self.spec.shape[0]
         if self.gradient is None:
             return tf.zeros([rows], tf.bool)
         if isinstance(self.gradient, SparseRows):
             ones = tf.ones_like(self.gradient.ids, tf.float32)
             return tf.math.unsorted_segment_sum(ones, self.gradient.ids, rows) > 0
-        if self.layout.skip_zero_rows:
+        if self.spec.skip_zero_rows:
             return tf.reduce_any(tf.reshape(tf.not_equal(self.cleaned, 0), [rows, -1]), 1)
         return None
 
     def by_row(self, rows: Mask) -> Mask:
-        return None if rows is None else storage.by_row(rows, len(self.layout.shape))
+        return None if rows is None else storage.by_row(rows, len(self.spec.shape))
 
     def scaled(self, g: tf.Tensor, factor: Scalar) -> tf.Tensor:
         return g if isinstance(factor, float) and factor == 1 else g * self.value(factor)
@@ -120,7 +128,7 @@ class Work(Context):
     def accumulated(self) -> tf.Tensor:
         """The conditioned gradient plus the earlier micro-steps."""
         g = self.scaled(self.cleaned, self.call.settings.gradient_scale)
-        return self.member.arrays[GRADIENT_SUM] + g if self.layout.accumulates else g
+        return self.var_state.arrays[GRADIENT_SUM] + g if self.spec.accumulates else g
 
     def unclipped(self) -> tf.Tensor:
         """The mean gradient, with zeros where the step does not apply."""
@@ -139,22 +147,22 @@ class Work(Context):
         )
 
     def read_weights(self) -> tf.Tensor:
-        return tf.cast(tf.convert_to_tensor(self.member.weight), self.dtype)
+        return tf.cast(tf.convert_to_tensor(self.var_state.weight), self.dtype)
 
     def read_slots(self) -> Tensors:
         return {
-            slot.name: storage.read_slot(self.member, slot) for slot in self.layout.kernel.slots
+            slot.name: storage.read_slot(self.var_state, slot) for slot in self.spec.kernel.slots
         }
 
     def write(self, weights: tf.Tensor, slots: Tensors) -> None:
         noise = functools.cache(self.noise(random.SLOT_STREAM))
-        for slot in self.layout.kernel.slots:
-            storage.write_slot(self.member, slot, slots[slot.name], self.active, noise)
+        for slot in self.spec.kernel.slots:
+            storage.write_slot(self.var_state, slot, slots[slot.name], self.active, noise)
         self.write_weights(weights)
 
     def write_weights(self, weights: tf.Tensor) -> None:
-        stored = storage.encode(weights, self.layout.dtype, self.noise(random.WEIGHT_STREAM))
-        storage.write(self.member.weight, stored, storage.both(self.moving, self.active))
+        stored = storage.encode(weights, self.spec.dtype, self.noise(random.WEIGHT_STREAM))
+        storage.write(self.var_state.weight, stored, storage.both(self.moving, self.active))
 
 
 class RowWork(Work):
@@ -166,11 +174,11 @@ class RowWork(Work):
     gradient: SparseRows
 
     @staticmethod
-    def suits(member: Member, gradient: Gradient) -> bool:
-        layout = member.layout
-        plain = member.gate is None and not layout.accumulates and not layout.kernel.axes
-        exact = layout.dtype == layout.compute_dtype and layout.state_dtype == "float32"
-        by_rows = isinstance(gradient, SparseRows) and layout.lazy and not layout.is_complex
+    def suits(var_state: VariableState, gradient: Gradient) -> bool:
+        spec = var_state.spec
+        plain = var_state.gate is None and not spec.accumulates and not spec.kernel.axes
+        exact = spec.dtype == spec.compute_dtype and spec.state_dtype == "float32"
+        by_rows = isinstance(gradient, SparseRows) and spec.lazy and not spec.is_complex
         return by_rows and plain and exact
 
     def _load_raw(self) -> tf.Tensor:
@@ -178,7 +186,7 @@ class RowWork(Work):
         self.first = tf.not_equal(ids, tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1])
         segments = tf.cumsum(tf.cast(self.first, tf.int64)) - 1
         rows = tf.cast(tf.gather(values, order), self.dtype)
-        rows = tf.ensure_shape(rows, (None, *self.layout.shape[1:]))
+        rows = tf.ensure_shape(rows, (None, *self.spec.shape[1:]))
         return tf.gather(tf.math.unsorted_segment_sum(rows, segments, tf.size(ids)), segments)
 
     def _find_listed_rows(self) -> Mask:
@@ -188,15 +196,15 @@ class RowWork(Work):
         return super().total(tf.where(self.by_row(self.first), x, tf.zeros_like(x)))
 
     def read_weights(self) -> tf.Tensor:
-        return tf.gather(self.member.weight, self.gradient.ids)
+        return tf.gather(self.var_state.weight, self.gradient.ids)
 
     def read_slots(self) -> Tensors:
-        arrays, ids = self.member.arrays, self.gradient.ids
-        return {slot.name: tf.gather(arrays[slot.name], ids) for slot in self.layout.kernel.slots}
+        arrays, ids = self.var_state.arrays, self.gradient.ids
+        return {slot.name: tf.gather(arrays[slot.name], ids) for slot in self.spec.kernel.slots}
 
     def write(self, weights: tf.Tensor, slots: Tensors) -> None:
         ids = self.gradient.ids
         for name, rows in slots.items():
-            self.member.arrays[name].scatter_update(tf.IndexedSlices(rows, ids))
+            self.var_state.arrays[name].scatter_update(tf.IndexedSlices(rows, ids))
         rows = tf.where(self.moving, weights, self.read_weights())
-        self.member.weight.scatter_update(tf.IndexedSlices(rows, ids))
+        self.var_state.weight.scatter_update(tf.IndexedSlices(rows, ids))

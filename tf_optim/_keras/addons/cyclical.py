@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
-from tf_optim._spec.arguments import Live
+from tf_optim._config.arguments import Live
 
 
 class CyclicalLearningRate:

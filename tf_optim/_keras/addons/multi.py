@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 import tensorflow as tf
 
 from tf_optim._base import scalars, views
+from tf_optim._config import options as shared
+from tf_optim._config.grouping import Group, Match
 from tf_optim._keras import config
 from tf_optim._keras.addons import inner as inners
 from tf_optim._keras.addons.spellings import Addon
 from tf_optim._rules.addons.unassigned import UnassignedRule
 from tf_optim._rules.base import Rule
-from tf_optim._spec import options as shared
-from tf_optim._spec.grouping import Group, Match
 
 _OF_THE_WHOLE = ("seed", "backend", "warmup_steps", "gated", "param_qspec", "lr_map", "groups")
 
@@ -52,7 +52,7 @@ class MultiOptimizer(Addon):
         optimizers = [group.optimizer for group in self._recipe.options.groups]
         return [o for o in optimizers if not o._engine.built and not o._engine.archive.held]
 
-    def _start(self, recipe: Any, rate: Any, *others: Any) -> None:
+    def _start(self, recipe: Any, learning_rate: Any, *others: Any) -> None:
         super()._start(recipe, _no_rate, *others)  # type: ignore[misc]
 
     def _check_options(self, options: shared.Options) -> None:
@@ -66,16 +66,16 @@ class MultiOptimizer(Addon):
         """The first optimizer's, for logs. Each optimizer has its own."""
         first = self._recipe.options.groups[0].optimizer
         done = tf.convert_to_tensor(self._update_counter())
-        rate = first._recipe.evaluate(first._rate_source(), done)
-        return tf.cast(scalars.tensor(rate), tf.float32)
+        learning_rate = first._recipe.evaluate(first._rate_source(), done)
+        return tf.cast(scalars.tensor(learning_rate), tf.float32)
 
     @learning_rate.setter
-    def learning_rate(self, rate: Any) -> None:
-        self._checked_rate(rate)
+    def learning_rate(self, learning_rate: Any) -> None:
+        self._checked_learning_rate(learning_rate)
 
     lr = learning_rate
 
-    def _checked_rate(self, rate: Any) -> Any:
+    def _checked_learning_rate(self, learning_rate: Any) -> Any:
         raise ValueError(
             "A MultiOptimizer has no `learning_rate` of its own. Set that of each optimizer in "
             "`optimizer_specs`, or scale them with `set_lr_scale`."
@@ -100,7 +100,7 @@ class MultiOptimizer(Addon):
         return _spec(optimizer, layers_or_model)
 
     def get_config(self) -> dict[str, Any]:
-        recipes = self._engine.rulebook.recipes
+        recipes = self._engine.resolver.recipes
         specs = [
             {
                 "optimizer": inners.serialized(spec["optimizer"]),

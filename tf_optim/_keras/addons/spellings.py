@@ -43,7 +43,7 @@ class Addon:
             given["epsilon"] = self._keras.backend.epsilon()
         for name in ("learning_rate", "weight_decay"):
             if isinstance(given.get(name), Mapping):
-                given[name] = self._deserialize_rate(given[name], None)
+                given[name] = self._deserialize_schedule(given[name], None)
         for holder in (given, options):
             for name in ("exclude_from_weight_decay", "exclude_from_layer_adaptation"):
                 if holder.get(name) is not None:

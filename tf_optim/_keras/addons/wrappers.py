@@ -7,16 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import checks
+from tf_optim._checkpoint import matching, snapshot
+from tf_optim._config import averages
+from tf_optim._config.arguments import Live
+from tf_optim._config.options import Options
 from tf_optim._keras import arguments, config, extension_points
 from tf_optim._keras.addons import inner as inners
 from tf_optim._keras.addons.spellings import Addon
 from tf_optim._rules.custom import CustomRule
 from tf_optim._rules.wrapped import WrappedRecipe, own_names
-from tf_optim._spec import averages
-from tf_optim._spec.arguments import Live
-from tf_optim._spec.options import Options
-from tf_optim._state import ledger, matching, snapshot, state
-from tf_optim._step import averaging, lag
+from tf_optim._state import counters, state
+from tf_optim._step import averaging, schedule_free
 
 
 class Wrapper(Addon):
@@ -60,11 +61,11 @@ class Wrapper(Addon):
             saved = {name: variable.numpy() for name, variable in engine.arrays().items()}
             saved[state.ITERATIONS] = np.int64(0)
             taken = snapshot.parse(engine.manifest(), saved)
-            for record, member in zip(taken.records, engine.state.members, strict=False):
-                record.identity = matching.identify(member.source)
-                record.entries[ledger.FIRST_STEPS] = 0.0
+            for record, var_state in zip(taken.records, engine.state.var_states, strict=False):
+                record.identity = matching.identify(var_state.source)
+                record.entries[counters.FIRST_STEPS] = 0.0
             self._engine.load(taken)
-            self.build([member.source for member in engine.state.members])
+            self.build([var_state.source for var_state in engine.state.var_states])
 
     # What belongs to the optimizer inside
 
@@ -101,8 +102,8 @@ class Wrapper(Addon):
         return self._optimizer.learning_rate
 
     @learning_rate.setter
-    def learning_rate(self, rate: Any) -> None:
-        self._optimizer.learning_rate = rate
+    def learning_rate(self, learning_rate: Any) -> None:
+        self._optimizer.learning_rate = learning_rate
 
     def _has_own(self, name: str) -> bool:
         return bool(self._optimizer._has_own(name))
@@ -136,8 +137,8 @@ class Wrapper(Addon):
 
 
 def _check_inner(name: str, inner: Any) -> None:
-    kind, recipes = type(inner).__name__, inner._engine.rulebook.recipes
-    if any(r.options.use_ema or lag.is_lagging(r.rule) for r in recipes):
+    kind, recipes = type(inner).__name__, inner._engine.resolver.recipes
+    if any(r.options.use_ema or schedule_free.is_lagging(r.rule) for r in recipes):
         raise ValueError(
             f"{name} needs the step's one average, but this {kind} already keeps an average."
         )

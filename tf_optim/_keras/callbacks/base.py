@@ -46,4 +46,4 @@ class OptimizerCallback:
         if self._given is not None:
             variables = [v for v in variables if archive.held and archive.record_of(v)]
         if variables:
-            self._optimizer._meet(variables)
+            self._optimizer._maybe_build(variables)

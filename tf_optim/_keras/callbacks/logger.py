@@ -88,8 +88,8 @@ class OptimizerLogger(OptimizerCallback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._skipped, self._written = self._count(SKIPPED_STEPS), self._steps()
-        if self._engine.watch is not None:
-            self._engine.watch.forget_largest_norm()
+        if self._engine.stats is not None:
+            self._engine.stats.forget_largest_norm()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         engine, skipped = self._engine, self._count(SKIPPED_STEPS) - self._skipped
@@ -103,7 +103,7 @@ class OptimizerLogger(OptimizerCallback):
         # CSVLogger fixes its columns after the first epoch, even if every step in it was skipped.
         if not engine.built:
             self._build()
-        largest = 0.0 if engine.watch is None else engine.watch.largest_norm
+        largest = 0.0 if engine.stats is None else engine.stats.largest_norm
         logs.update(self._values() | {f"{self._prefix}grad_norm_max": largest})
 
     def on_train_end(self, logs: Logs = None) -> None:
@@ -137,8 +137,8 @@ class OptimizerLogger(OptimizerCallback):
 
 
 def _own_rate(optimizer: Any) -> float:
-    rate = optimizer._rate_source()
-    if scalars.is_schedule(rate):
+    learning_rate = optimizer._rate_source()
+    if scalars.is_schedule(learning_rate):
         iterations = tf.convert_to_tensor(optimizer._engine.state.shared[ITERATIONS])
-        rate = optimizer._call_schedule(rate, iterations)
-    return float(scalars.read(rate))
+        learning_rate = optimizer._call_schedule(learning_rate, iterations)
+    return float(scalars.read(learning_rate))

@@ -83,7 +83,7 @@ class SwapEMAWeights(OptimizerCallback):
         engine = self._engine
         is_done = self._fit_finalizes and self._given is None and averaging.ends_training(engine)
         if self._swap is None and not is_done:
-            averaging.overwrite(engine, engine.state.members)
+            averaging.overwrite(engine, engine.state.var_states)
         self._swap, self._between_epochs = None, False
         for stopper in self._stoppers():
             vars(stopper).pop("on_epoch_end", None)

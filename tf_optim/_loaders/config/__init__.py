@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_optim._base import checks, front_ends
+from tf_optim._config.grouping import Group, layerwise_decay
 from tf_optim._keras import config
 from tf_optim._keras.addons import inner
 from tf_optim._loaders.config import files, limits, scalars, schedules, sections
-from tf_optim._spec.grouping import Group, layerwise_decay
 from tf_optim._step.loss_scale import Policy
 
 _VERSION = 1

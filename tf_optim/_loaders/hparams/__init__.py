@@ -6,9 +6,9 @@ import warnings
 from typing import Any
 
 from tf_optim._base import checks, front_ends, spelling
+from tf_optim._config import grouping
+from tf_optim._config.hparams import HParams
 from tf_optim._loaders.hparams import mlperf, recipes
-from tf_optim._spec import grouping
-from tf_optim._spec.hparams import HParams
 
 _SCALER = "mixed_precision_optimizer_loss_scaler"
 _FIRST_SCALE = "mixed_precision_optimizer_init_loss_scale"
@@ -61,12 +61,12 @@ def from_hparams(
 
 def _build(
     package: types.ModuleType,
-    recipe: recipes.Recipe,
+    recipe: recipes.OptimizerConfig,
     rate: Any,
     values: HParams,
     options: dict[str, Any],
 ) -> Any:
-    rate = grouping.check_rate("learning_rate", rate)
+    rate = grouping.check_learning_rate("learning_rate", rate)
     hparam_of = recipe.hparam_of | {"zero_grads": "optimizer_zero_grads"}
     hparam_of = {name: hparam for name, hparam in hparam_of.items() if name not in options}
     arguments = {name: recipes.read(values, hparam) for name, hparam in hparam_of.items()}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars
-from tf_optim._spec.hparams import HParams
+from tf_optim._config.hparams import HParams
 
 DEFAULTS: dict[str, Any] = {
     "optimizer_adam_beta1": 0.85,
@@ -31,7 +31,7 @@ def read(hparams: HParams, name: str) -> Any:
     return hparams.get(name, DEFAULTS[name])
 
 
-class Recipe(NamedTuple):
+class OptimizerConfig(NamedTuple):
     class_name: str
     hparam_of: dict[str, str]  # the arguments that are an hparam as it stands
     fixed: dict[str, Any]
@@ -117,19 +117,23 @@ _ADAFACTOR = {
 _LAZY = {"lazy": True}  # TensorFlow 1's sparse kernels touch only the listed rows
 
 RECIPES = {
-    "adam": Recipe("LazyAdam", _ADAM, {}),
-    "true_adam": Recipe("Adam", _ADAM, {}),
-    "multistep_adam": Recipe("MultistepAdam", _ADAM, {}, _accumulation),
-    "adam_w": Recipe("AdamW", _ADAM, {}, _decoupled_decay),
-    "momentum": Recipe(
+    "adam": OptimizerConfig("LazyAdam", _ADAM, {}),
+    "true_adam": OptimizerConfig("Adam", _ADAM, {}),
+    "multistep_adam": OptimizerConfig("MultistepAdam", _ADAM, {}, _accumulation),
+    "adam_w": OptimizerConfig("AdamW", _ADAM, {}, _decoupled_decay),
+    "momentum": OptimizerConfig(
         "SGD",
         _MOMENTUM | {"nesterov": "optimizer_momentum_nesterov"},
         _LAZY | {"rate_in_velocity": False},
     ),
-    "yellow_fin": Recipe("YellowFin", _MOMENTUM, {"preset": "tensor2tensor"}, _first_rate),
-    "adafactor": Recipe("Adafactor", _ADAFACTOR, {"relative_step": False}, _adafactor_decay),
-    "sgd": Recipe("SGD", {}, _LAZY),
-    "adagrad": Recipe("Adagrad", {}, _LAZY | {"epsilon": 0.0}),
-    "rms_prop": Recipe("RMSprop", {}, _LAZY | {"epsilon": 1e-10, "initial_mean_square": 1.0}),
-    "ftrl": Recipe("Ftrl", {}, _LAZY),
+    "yellow_fin": OptimizerConfig("YellowFin", _MOMENTUM, {"preset": "tensor2tensor"}, _first_rate),
+    "adafactor": OptimizerConfig(
+        "Adafactor", _ADAFACTOR, {"relative_step": False}, _adafactor_decay
+    ),
+    "sgd": OptimizerConfig("SGD", {}, _LAZY),
+    "adagrad": OptimizerConfig("Adagrad", {}, _LAZY | {"epsilon": 0.0}),
+    "rms_prop": OptimizerConfig(
+        "RMSprop", {}, _LAZY | {"epsilon": 1e-10, "initial_mean_square": 1.0}
+    ),
+    "ftrl": OptimizerConfig("Ftrl", {}, _LAZY),
 }

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import AddonsArguments, LearningRate, Live
 from tf_optim._rules import adam, moments
-from tf_optim._rules.base import Kernel, Slot, Tensors, approach
-from tf_optim._spec.arguments import AddonsArguments, Live, Rate
+from tf_optim._rules.base import Kernel, Slot, Tensors, lerp
 
-# Values of `spares_idle`, for a row that a sparse gradient does not list.
+# Values of `skips_unlisted_rows`, for a row that a sparse gradient does not list.
 NO_DECAY, NO_STEP = 1.0, 2.0
 
 
@@ -23,7 +23,7 @@ class Coefficients(NamedTuple):
     epsilon: Scalar
     least: Scalar
     decay: Scalar
-    spares_idle: Scalar
+    skips_unlisted_rows: Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class AddonsAdamRule(moments.MomentRule):
     """cc/core/rules/addons_adam.h says what the coefficients do."""
 
     owns_decay = True
-    spares_idle = True
+    skips_unlisted_rows = True
 
     amsgrad: bool
 
@@ -47,11 +47,11 @@ class AddonsAdamRule(moments.MomentRule):
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         zero = tf.zeros_like(c.least)
-        spared = tf.where(tf.equal(g, 0), c.spares_idle, zero)
+        spared = tf.where(tf.equal(g, 0), c.skips_unlisted_rows, zero)
         added = tf.where(tf.equal(spared, 0), c.least, zero)
-        m = slots["m"] = approach(slots["m"], g, c.one_minus_beta_1)
+        m = slots["m"] = lerp(slots["m"], g, c.one_minus_beta_1)
         deviation = g - tf.where(tf.not_equal(added, 0), m, zero)
-        v = slots["v"] = approach(slots["v"], deviation * deviation, c.one_minus_beta_2) + added
+        v = slots["v"] = lerp(slots["v"], deviation * deviation, c.one_minus_beta_2) + added
         if self.amsgrad:
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
         step = c.alpha * m / (c.root_gain * tf.sqrt(v) + c.epsilon)
@@ -66,7 +66,7 @@ class LazyAdam(adam.LazyAdam):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,

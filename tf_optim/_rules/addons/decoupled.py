@@ -6,22 +6,24 @@ from typing import ClassVar, Unpack
 
 from tf_optim._base import scalars
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.arguments import AddonsArguments, LearningRate, Live
 from tf_optim._rules import sgd
 from tf_optim._rules.addons import adam
 from tf_optim._rules.base import Constructor, Rule, Update, corrected_root
-from tf_optim._spec.arguments import AddonsArguments, Live, Rate
 
 # At a rate of 0 the weights keep their bits. This stands in for it where they must still decay.
 _LEAST_RATE = 1e-30
 
 
 class _Decoupled:
-    def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+    def scheduled_lr(
+        self, learning_rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
+    ) -> Scalar:
         decays = scalars.unequal(setting("weight_decay"), 0)
-        return scalars.select(decays, scalars.maximum(rate, _LEAST_RATE), rate)
+        return scalars.select(decays, scalars.maximum(learning_rate, _LEAST_RATE), learning_rate)
 
-    def decay_per_rate(self, weight_decay: Scalar, base_rate: Scalar, warmth: Scalar) -> Scalar:
-        return weight_decay / (scalars.maximum(base_rate, _LEAST_RATE) * warmth)
+    def decay_per_lr(self, weight_decay: Scalar, base_lr: Scalar, warmup_factor: Scalar) -> Scalar:
+        return weight_decay / (scalars.maximum(base_lr, _LEAST_RATE) * warmup_factor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +48,14 @@ class AdamWRule(_Decoupled, adam.AddonsAdamRule):
     def coefficients(self, now: Update) -> adam.Coefficients:
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
         return adam.Coefficients(
-            alpha=now.rate * (corrected_root(beta_2, now.t) / (1 - beta_1**now.t)),
+            alpha=now.learning_rate * (corrected_root(beta_2, now.t) / (1 - beta_1**now.t)),
             one_minus_beta_1=1 - beta_1,
             one_minus_beta_2=1 - beta_2,
             root_gain=1.0,
             epsilon=now.setting("epsilon"),
             least=0.0,
-            decay=now.rate * now.weight_decay,
-            spares_idle=now.sparse * adam.NO_DECAY,
+            decay=now.learning_rate * now.weight_decay,
+            skips_unlisted_rows=now.sparse * adam.NO_DECAY,
         )
 
 
@@ -83,7 +85,7 @@ class AdamW(Constructor):
     def __init__(
         self,
         weight_decay: Live,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,
@@ -103,7 +105,7 @@ class SGDW(Constructor):
     def __init__(
         self,
         weight_decay: Live,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         momentum: Live = 0.0,
         nesterov: bool = False,
         name: str = "SGDW",

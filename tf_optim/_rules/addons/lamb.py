@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from tf_optim._base import checks
 from tf_optim._base.frozen import FrozenList
+from tf_optim._config.arguments import LearningRate, Live
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.lamb import LambRule
-from tf_optim._spec.arguments import Live, Rate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class PublishedLambRule(LambRule):
             lambda *given: FrozenList(checks.regexes(*given)) or None,
         )
 
-    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
+    def for_variable(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
         if any(re.search(pattern, path) for pattern in self.exclude_from_layer_adaptation or ()):
             return _Unadapted(**vars(self))
         return self
@@ -61,7 +61,7 @@ class LAMB(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-6,

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Unpack
 
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar, maximum, minimum, select
+from tf_optim._config.arguments import AddonsArguments, LearningRate, Live
 from tf_optim._rules.addons import adam
 from tf_optim._rules.base import Constructor, Rule, Update, corrected_root
-from tf_optim._spec.arguments import AddonsArguments, Live, Rate
 
 _TINY = 1e-37  # about the least that float32 holds
 
@@ -53,13 +53,15 @@ class RectifiedRule(adam.AddonsAdamRule):
         self._check("min_lr", checks.hyperparameter, at_least=0)
         checks.number("total_steps", self.total_steps, at_least=0)
 
-    def paced(self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+    def scheduled_lr(
+        self, learning_rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
+    ) -> Scalar:
         if not self.total_steps:
-            return rate
+            return learning_rate
         rising = setting("warmup_proportion") * self.total_steps
         fallen = minimum((number - rising) / maximum(self.total_steps - rising, 1.0), 1.0)
-        falling = rate + (setting("min_lr") - rate) * fallen
-        return select(number <= rising, rate * number / maximum(rising, _TINY), falling)
+        falling = learning_rate + (setting("min_lr") - learning_rate) * fallen
+        return select(number <= rising, learning_rate * number / maximum(rising, _TINY), falling)
 
     def _rectifier(self, now: Update) -> tuple[Any, Scalar]:
         """Whether v is trusted, and if so r."""
@@ -73,14 +75,14 @@ class RectifiedRule(adam.AddonsAdamRule):
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
         trusted, r = self._rectifier(now)
         return adam.Coefficients(
-            alpha=now.rate * select(trusted, r, 1.0) / (1 - beta_1**now.t),
+            alpha=now.learning_rate * select(trusted, r, 1.0) / (1 - beta_1**now.t),
             one_minus_beta_1=1 - beta_1,
             one_minus_beta_2=1 - beta_2,
             root_gain=select(trusted, 1 / corrected_root(beta_2, now.t), 0.0),
             epsilon=select(trusted, now.setting("epsilon"), 1.0),
             least=0.0,
-            decay=now.rate * now.weight_decay,
-            spares_idle=now.sparse * adam.NO_STEP,
+            decay=now.learning_rate * now.weight_decay,
+            skips_unlisted_rows=now.sparse * adam.NO_STEP,
         )
 
 
@@ -129,7 +131,7 @@ class RectifiedAdam(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-7,
@@ -152,7 +154,7 @@ class AdaBelief(Constructor):
 
     def __init__(
         self,
-        learning_rate: Rate = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_1: Live = 0.9,
         beta_2: Live = 0.999,
         epsilon: Live = 1e-14,

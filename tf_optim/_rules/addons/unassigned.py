@@ -26,7 +26,7 @@ class UnassignedRule(Rule):
     family = "multi"
     only_groups = True
 
-    def serving(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
+    def for_variable(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
         raise ValueError(
             f"Variable '{path}' belongs to none of the MultiOptimizer's layers. Give it an "
             "optimizer, or set `trainable = False` on its layer."
@@ -36,7 +36,7 @@ class UnassignedRule(Rule):
         return Kernel("", (), Plain._fields)
 
     def coefficients(self, now: Update) -> Plain:
-        return Plain(now.rate)
+        return Plain(now.learning_rate)
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         raise NotImplementedError("`serving` gives this rule to no variable.")

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     _show_versions()
     if native.problem:
         _show("backend", f"portable, because {native.problem}")
-        print(library.CURE)
+        print(library.HINT)
         return 1
     if args.gpu_arch is not None:
         return (
@@ -107,7 +107,7 @@ def _show_toolchains() -> None:
 def _precompile(names: list[str], native: library.Library) -> bool:
     if not native.has_cuda:
         _show("CUDA", _cuda_support(native))
-        print(library.CURE)
+        print(library.HINT)
         return False
     try:
         cuda = nvrtc.guided_module()

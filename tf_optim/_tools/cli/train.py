@@ -12,8 +12,8 @@ import numpy as np
 
 import tf_optim
 from tf_optim._base import checks
+from tf_optim._config import grouping
 from tf_optim._keras import loss_scale
-from tf_optim._spec import grouping
 from tf_optim._tools import figures
 from tf_optim._tools.demo import DEFAULT_STEPS, output
 

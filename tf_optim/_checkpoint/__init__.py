@@ -1,0 +1,1 @@
+"""The saved format, and how saved state finds its variables."""

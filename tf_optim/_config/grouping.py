@@ -1,0 +1,251 @@
+"""Settings for some of a model's variables."""
+
+import dataclasses
+import difflib
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tf_optim._base import checks, scalars, views
+
+STATE_DTYPES = ("float32", "bfloat16", "int8")
+ROUTING = ("orthogonalize", "fan_in_axes")  # the settings of a group that only Muon takes
+
+
+def check_learning_rate(name: str, value: Any) -> Any:
+    return checks.hyperparameter(name, value, at_least=0)
+
+
+class Match:
+    """A set of variables, given by regular expressions, layers, models and variables."""
+
+    def __init__(self, match: Any) -> None:
+        self.patterns: list[str] = []
+        self.owners: list[Any] = []
+        self._add(match)
+
+    def _add(self, match: Any) -> None:
+        if isinstance(match, str | re.Pattern):
+            self.patterns.append(checks.regex("match", match))
+        elif isinstance(match, list | tuple):
+            for part in match:
+                self._add(part)
+        elif views.is_variable(match) or hasattr(type(match), "variables"):
+            self.owners.append(match)
+        else:
+            raise ValueError(
+                "`match` must be a regular expression, a layer, a model, a variable or a list of "
+                f"these. Received: {match!r}"
+            )
+
+    def owned(self) -> list[Any]:
+        """The variables that were given as objects, or that those objects hold now."""
+        return [variable for owner in self.owners for variable in _variables_of(owner)]
+
+    def finds(self, path: str) -> bool:
+        return any(re.search(pattern, path) for pattern in self.patterns)
+
+    def selects(self, variables: Sequence[Any], warn: bool = True) -> set[int]:
+        """The positions of the matching variables. Warns about each part that matches none."""
+        paths = [views.path_of(variable) for variable in variables]
+        chosen: set[int] = set()
+        for pattern in self.patterns:
+            found = {index for index, path in enumerate(paths) if re.search(pattern, path)}
+            if warn and not found:
+                words = re.sub(r"[^\w/]", "", pattern)
+                nearest = difflib.get_close_matches(words, paths, n=3, cutoff=0)
+                warnings.warn(
+                    f"The pattern '{pattern}' matches none of the optimizer's variables. "
+                    f"The nearest paths are {nearest}.",
+                    stacklevel=2,
+                )
+            chosen |= found
+        positions = {views.key_of(v): k for k, v in enumerate(variables)} if self.owners else {}
+        # A slice of `model.layers` has layers without weights, which is no mistake.
+        for owner in [owner for owner in self.owners if _variables_of(owner)] or self.owners:
+            keys = map(views.key_of, _variables_of(owner))
+            found = {positions[key] for key in keys if key in positions}
+            is_frozen = _variables_of(owner) and not getattr(owner, "trainable", True)
+            if warn and not found and not is_frozen:  # which may arrive later
+                message = f"'{owner.name}' holds none of the optimizer's variables."
+                warnings.warn(message, stacklevel=2)
+            chosen |= found
+        return chosen
+
+    def as_patterns(self) -> list[str]:
+        """The nearest equivalent that can be saved: objects become their variables' paths."""
+        patterns = list(self.patterns)
+        for owner in self.owners:
+            paths = [re.escape(views.path_of(variable)) for variable in _variables_of(owner)]
+            patterns.append(f"^({'|'.join(paths)})$" if paths else f"(^|/){re.escape(owner.name)}/")
+        return patterns
+
+    def __str__(self) -> str:
+        names = [getattr(owner, "path", None) or owner.name for owner in self.owners]
+        return ", ".join(self.patterns + names)
+
+
+def _variables_of(owner: Any) -> list[Any]:
+    if hasattr(type(owner), "variables"):  # a layer, a module or a sharded variable
+        try:
+            return list(owner.variables)
+        except ValueError:  # tf_keras raises this for a model that is not built
+            return []
+    return [owner]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group(checks.Record):
+    """Settings that replace the optimizer's for the variables that `match` selects.
+
+    Each setting is resolved by itself: the first group that matches a variable and gives the
+    setting wins. Multipliers never compound. A variable's groups are resolved once, when the
+    optimizer first meets it.
+
+    Args:
+        match: A regular expression, searched in each variable's path; a layer, a model or a
+            variable; or a list of these.
+        lr_scale: Multiplies the learning rate, and with it the weight decay.
+        learning_rate: An absolute rate or schedule, which rate callbacks do not move.
+        weight_decay: Decoupled weight decay.
+        beta_1: For optimizers that have one.
+        beta_2: For optimizers that have one.
+        state_dtype: "float32", "bfloat16" or "int8".
+        lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
+            dense one.
+        rowwise: Keep one second moment for each row, under Adagrad, RMSprop and Adam.
+        gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
+        orthogonalize: For Muon. True gives each variable of rank 2 or more Muon's own update, and
+            False gives it AdamW's, whatever its role.
+        fan_in_axes: For Muon. The neighbouring axes that make a matrix's rows. Later axes make its
+            columns, and earlier ones count separate matrices.
+        optimizer: Another tf_optim optimizer, which gives these variables their rule, rate, decay
+            and state format. Clipping, skipping, accumulation, the loss scale and the average stay
+            with the optimizer that has the group.
+        name: Labels the group in summaries and logs.
+    """
+
+    match: Any
+    _: dataclasses.KW_ONLY
+    lr_scale: float | None = None
+    learning_rate: Any = None
+    weight_decay: float | None = None
+    beta_1: float | None = None
+    beta_2: float | None = None
+    state_dtype: str | None = None
+    lazy: bool | None = None
+    rowwise: bool | None = None
+    gate_block: tuple[int, int] | None = None
+    orthogonalize: bool | None = None
+    fan_in_axes: int | tuple[int, ...] | None = None
+    optimizer: Any = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        Match(self.match)
+        for key, check in _CHECKS.items():
+            self._check_if_given(key, check)
+
+
+class GroupOptimizer:
+    """An optimizer that can serve a group."""
+
+
+def _check_optimizer(name: str, value: Any) -> Any:
+    if not isinstance(value, GroupOptimizer):
+        raise ValueError(
+            f"A group's `{name}` must be a tf_optim optimizer, with no loss-scaling wrapper. "
+            f"`tf_optim.from_keras` converts a stock one. Received: {value!r}"
+        )
+    return value
+
+
+def check_block(name: str, value: Any) -> Any:
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(f"`{name}` must be (rows, columns). Received: {name}={value!r}")
+    return tuple(checks.integer(name, extent, at_least=1) for extent in value)
+
+
+def _check_axes(name: str, value: Any) -> tuple[int, ...]:
+    listed = value if isinstance(value, list | tuple) else [value]
+    axes = tuple(checks.integer(name, axis, at_least=0) for axis in listed)
+    if not axes or axes != tuple(range(axes[0], axes[0] + len(axes))):
+        raise ValueError(f"`{name}` must be neighbouring axes, in order. Got: {name}={value!r}")
+    return axes
+
+
+def _check_name(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError(f"A group's `{name}` must be a non-empty string. Received: {value!r}")
+    return value
+
+
+_CHECKS: dict[str, Any] = {
+    "lr_scale": lambda name, value: checks.number(name, value, at_least=0),
+    "learning_rate": check_learning_rate,
+    "weight_decay": lambda name, value: checks.number(name, value, at_least=0),
+    "beta_1": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
+    "beta_2": lambda name, value: checks.number(name, value, at_least=0, at_most=1),
+    "state_dtype": lambda name, value: checks.choice(name, value, STATE_DTYPES),
+    "lazy": checks.flag,
+    "rowwise": checks.flag,
+    "gate_block": check_block,
+    "orthogonalize": checks.flag,
+    "fan_in_axes": _check_axes,
+    "optimizer": _check_optimizer,
+    "name": _check_name,
+}
+
+
+def _given(group: Group) -> dict[str, Any]:
+    return {key: getattr(group, key) for key in _CHECKS if getattr(group, key) is not None}
+
+
+def settings_of(group: Group) -> dict[str, Any]:
+    return {key: value for key, value in _given(group).items() if key != "name"}
+
+
+def label_of(group: Group) -> str:
+    return group.name or str(Match(group.match))
+
+
+def as_dict(group: Group) -> dict[str, Any]:
+    """What `as_group` takes. A schedule and an optimizer stay objects."""
+    return {"match": Match(group.match).as_patterns(), **_given(group)}
+
+
+def as_group(value: Any) -> Group:
+    if isinstance(value, Group):
+        return value
+    if not isinstance(value, Mapping) or "match" not in value:
+        raise ValueError(f"`groups` must hold `Group`s, or dicts with a `match`. Got: {value!r}")
+    for key in value.keys() - {"match", *_CHECKS}:
+        raise ValueError(f"A group has no setting `{key}`.{checks.suggestion(str(key), _CHECKS)}")
+    return Group(**value)
+
+
+def as_groups(name: str, value: Any) -> tuple[Group, ...]:
+    groups = value if isinstance(value, list | tuple) else [value]
+    return tuple(as_group(group) for group in groups if group is not None)
+
+
+def has_schedule(group: Group) -> bool:
+    return scalars.is_schedule(group.learning_rate)
+
+
+def layerwise_decay(matches: Iterable[Any], rate: float) -> list[Group]:
+    """Groups whose rates fall by a constant factor from the output towards the input.
+
+    Args:
+        matches: What `Group` takes as `match`, one for each depth, from the input to the output.
+        rate: The last match gets `lr_scale=1`, the one before it `rate`, then `rate**2`, and so on.
+    """
+    rate = checks.number("rate", rate, at_least=0)
+    if isinstance(matches, str) or not isinstance(matches, Iterable):
+        raise ValueError(f"`matches` must be a list with one match per depth. Got: {matches!r}")
+    ordered = list(matches)
+    return [
+        Group(match, lr_scale=rate ** (len(ordered) - 1 - depth))
+        for depth, match in enumerate(ordered)
+    ]

@@ -1,0 +1,205 @@
+"""The arguments that every optimizer takes."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tf_optim._base import checks
+from tf_optim._base.frozen import FrozenDict, FrozenList
+from tf_optim._config import grouping
+from tf_optim._config.formats import as_spec
+
+DOC = """
+    weight_decay: Decoupled decay: `p -= rate * weight_decay * p`, before the rule.
+    clipnorm: Clips each variable's gradient to this L2 norm.
+    clipvalue: Clips each element of the gradients to this magnitude.
+    global_clipnorm: Clips all the gradients together to this L2 norm.
+    use_ema: Keeps a moving average of the weights, with which Keras 3's `fit` ends.
+    ema_momentum: The average's decay per update.
+    ema_overwrite_frequency: Overwrites the weights with the average once in this many updates.
+    loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
+    gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
+    accumulate_locally: Replicas exchange gradients once per update, not once per micro-step.
+    name: The optimizer's name.
+    gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
+        another. They see summed, unscaled gradients, before clipping.
+    warmup_steps: Update t has `min(1, t / warmup_steps)` of its rate, whatever sets that rate.
+    groups: `Group`s, with settings for some of the variables.
+    lr_map: Regular expression -> multiplier of the rate. Short for groups after `groups`.
+    include_in_weight_decay: Patterns of paths that decay even if they are excluded.
+    exclude_from_weight_decay: Patterns of paths that do not decay.
+    decay: Divides every rate by `1 + decay * iterations`, as `OptimizerV2` does.
+    zero_infs: Replaces infinite gradient elements by 0.
+    zero_nans: Replaces NaN gradient elements by 0.
+    saturate: Clamps the gradient to this magnitude, before any scaling. 0 is off.
+    grad_scale: Multiplies the gradients.
+    norm_scale: Multiplies the gradients too, but skips the step while it is 0.
+    skip_nonfinite: Skips a step whose gradient is not finite. "auto" does so with
+        `global_clipnorm`, with a loss scaler, and under the "mixed_float16" policy.
+    zero_grads: Treats a missing gradient as zeros, and not as a reason to leave a variable alone.
+    lazy: Updates only the rows that a sparse gradient lists.
+    rowwise: Keeps one second moment for each row, the mean of the row's squares. For Adagrad,
+        RMSprop and Adam.
+    gated: Honours the `gate` attribute of `[blocks, b, b]` variables.
+    state_dtype: "float32", "bfloat16" or "int8". Small variables keep float32.
+    ema_dtype: "float32", "bfloat16" or "float16". None is each variable's own dtype.
+    ema_warmup: Limits the average's decay at update n to `(1 + n) / (10 + n)`.
+    param_qspec: A `QuantizeSpec` to which the weights are rounded after each update.
+    mean_qspec: Likewise for the first moment or the momentum.
+    var_qspec: Likewise for the second moment.
+    ema_qspec: Likewise for the moving average.
+    seed: Of the stochastic rounding.
+    backend: "auto", "portable", or "native", which raises where "auto" would fall back.
+"""
+
+_FLAGS = (
+    "use_ema",
+    "zero_infs",
+    "zero_nans",
+    "zero_grads",
+    "lazy",
+    "gated",
+    "ema_warmup",
+    "rowwise",
+)
+# The options that concern each variable by itself. The others belong to the step as a whole, so an
+# optimizer that serves a group cannot have its own.
+PER_VARIABLE = (
+    *("weight_decay", "include_in_weight_decay", "exclude_from_weight_decay", "groups", "lr_map"),
+    *("decay", "lazy", "gated", "state_dtype", "param_qspec", "mean_qspec", "var_qspec"),
+    *("rowwise", "seed", "backend", "warmup_steps"),
+)
+CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(checks.Record):
+    """See DOC. Construction validates and normalises."""
+
+    weight_decay: Any = None
+    clipnorm: float | None = None
+    clipvalue: float | None = None
+    global_clipnorm: float | None = None
+    use_ema: bool = False
+    ema_momentum: Any = 0.99
+    ema_overwrite_frequency: int | None = None
+    loss_scale_factor: float | None = None
+    gradient_accumulation_steps: int | None = None
+    accumulate_locally: bool = False
+    warmup_steps: int = 0
+    groups: Any = ()
+    lr_map: Any = None
+    include_in_weight_decay: Any = None
+    exclude_from_weight_decay: Any = None
+    decay: float = 0.0
+    zero_infs: bool = False
+    zero_nans: bool = False
+    saturate: float = 0.0
+    grad_scale: Any = 1.0
+    norm_scale: Any = None
+    skip_nonfinite: bool | str = "auto"
+    zero_grads: bool = False
+    lazy: bool = False
+    rowwise: bool = False
+    gated: bool = False
+    state_dtype: str = "float32"
+    ema_dtype: str | None = None
+    ema_warmup: bool = False
+    param_qspec: Any = None
+    mean_qspec: Any = None
+    var_qspec: Any = None
+    ema_qspec: Any = None
+    seed: int = 0
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name in _FLAGS:
+            self._check(name, checks.flag)
+        for name in ("param_qspec", "mean_qspec", "var_qspec", "ema_qspec"):
+            self._check_if_given(name, as_spec)
+        self._check_gradient_options()
+        self._check_average_options()
+        self._check_if_given("weight_decay", checks.hyperparameter, at_least=0)
+        self._check("state_dtype", checks.choice, allowed=grouping.STATE_DTYPES)
+        for name in ("include_in_weight_decay", "exclude_from_weight_decay"):
+            self._check(name, lambda *given: FrozenList(checks.regexes(*given)) or None)
+        self._check("groups", grouping.as_groups)
+        self._check_if_given("lr_map", _check_map)
+        self._check("decay", lambda name, x: checks.hyperparameter(name, x or 0.0, at_least=0))
+        self._check("warmup_steps", checks.integer, at_least=0)
+        self._check("seed", checks.integer, at_least=0)
+        self._check("backend", checks.choice, allowed=checks.BACKENDS)
+
+    def _check_gradient_options(self) -> None:
+        for name in ("clipnorm", "clipvalue", "global_clipnorm"):
+            self._check_if_given(name, checks.limit)
+        if self.clipnorm and self.global_clipnorm:
+            raise ValueError(
+                "Only one of `clipnorm` and `global_clipnorm` can be set. Received: "
+                f"clipnorm={self.clipnorm}, global_clipnorm={self.global_clipnorm}"
+            )
+        self._check_if_given("loss_scale_factor", checks.number, above=0)
+        self._check_if_given("gradient_accumulation_steps", checks.integer, at_least=0)
+        self._check_if_given("norm_scale", checks.hyperparameter, at_least=0)
+        self._check("grad_scale", checks.hyperparameter)
+        self._check("saturate", checks.limit)
+        if self.skip_nonfinite != "auto":
+            self._check("skip_nonfinite", checks.flag)
+        self._check("accumulate_locally", checks.flag)
+        if self.accumulate_locally and self.gradient_accumulation_steps is None:
+            raise ValueError("`accumulate_locally=True` needs `gradient_accumulation_steps`.")
+        for name in ("zero_infs", "zero_nans", "saturate"):
+            if getattr(self, name):
+                self.check_micro_steps_are_summed(f"`{name}`")
+
+    def check_micro_steps_are_summed(self, needed_by: str) -> None:
+        if self.accumulate_locally:
+            raise ValueError(
+                f"{needed_by} needs each micro-step's gradient summed over the replicas, so it "
+                "does not go with `accumulate_locally=True`."
+            )
+
+    def _check_average_options(self) -> None:
+        if self.use_ema or self.ema_momentum is not None:
+            self._check("ema_momentum", checks.number, at_least=0, at_most=1)
+        self._check_if_given("ema_overwrite_frequency", checks.integer, at_least=0)
+        self._check_if_given("ema_dtype", checks.choice, allowed=("float32", "bfloat16", "float16"))
+        for name in ("ema_dtype", "ema_warmup", "ema_qspec"):
+            if getattr(self, name) and not self.use_ema:
+                raise ValueError(f"`{name}={getattr(self, name)!r}` needs `use_ema=True`.")
+
+    def bound(self, name: str) -> float:
+        """A clipping option, or 0 if it is off."""
+        value = getattr(self, name)
+        return 0.0 if value in (None, math.inf) else value
+
+    def off_default(self) -> list[str]:
+        pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return [f.name for f, value in pairs if checks.is_live(value) or value != f.default]
+
+    @property
+    def clips(self) -> bool:
+        return any(map(self.bound, CLIPS))
+
+    @property
+    def micro_steps(self) -> int:
+        return self.gradient_accumulation_steps or 1
+
+    @property
+    def sums_locally(self) -> bool:
+        return self.accumulate_locally and self.micro_steps > 1
+
+    @property
+    def all_groups(self) -> tuple[grouping.Group, ...]:
+        mapped = (self.lr_map or {}).items()
+        return (*self.groups, *(grouping.Group(key, lr_scale=scale) for key, scale in mapped))
+
+
+def _check_map(name: str, value: Any) -> FrozenDict:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"`{name}` must map patterns to multipliers. Got: {value!r}")
+    return FrozenDict(
+        (checks.regex(name, key), checks.number(f"{name}['{key}']", scale, at_least=0))
+        for key, scale in value.items()
+    )

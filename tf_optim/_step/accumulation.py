@@ -1,0 +1,184 @@
+"""`accumulate_locally`: each replica sums its own gradients, until an update or a save needs all.
+
+A member's mark in the ledger says what each copy of its sum holds: a PART, or the WHOLE as without
+the option. Only whole sums are saved or loaded, so files do not depend on the number of replicas.
+"""
+
+import concurrent.futures
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._backends.call import ACCUMULATE, SQUARES, Call, Gradient, Settings, SparseRows
+from tf_optim._base import replicas, scalars, views
+from tf_optim._state import counters
+from tf_optim._state.counters import PART, WHOLE
+from tf_optim._state.spec import GRADIENT_SUM, MARKS
+from tf_optim._state.variable import VariableState
+from tf_optim._step.bucket_step import BucketStep
+from tf_optim._step.buckets import Bucket
+
+Measured: TypeAlias = dict[BucketStep, tf.Tensor]
+
+
+def check_strategy(var_state: VariableState) -> None:
+    if not views.is_mirrored(var_state.variable):
+        raise ValueError(
+            "`accumulate_locally=True` needs a copy of the variables on each replica, which "
+            f"{type(tf.distribute.get_strategy()).__name__} does not keep."
+        )
+
+
+def measured(
+    bucket_steps: Sequence[BucketStep],
+    settings: Settings,
+    guarded: bool,
+    measure: Callable[[], Measured],
+    updates: Callable[[Measured], Any],
+) -> Measured:
+    """Does what `measure` does, for gradients that are this replica's own.
+
+    Where the step `updates`, they are added in and the sums exchanged first. The turns are then
+    left with gradients of zeros, so the rest of the step is the same as with no replicas.
+    """
+    for bucket_step in bucket_steps:
+        _split(bucket_step.bucket)
+    before = _pooled(measure(), settings) if guarded else measure()
+    due, given = updates(before), [bucket_step.gradients for bucket_step in bucket_steps]
+    present, absent = _by_presence(bucket_steps)
+
+    def close() -> None:
+        for bucket_step in filter(lambda bucket_step: bucket_step.any_given, bucket_steps):
+            _accumulate(bucket_step, settings)
+        _exchange(present)
+
+    with tf.control_dependencies(list(before.values())):
+        replicas.when_all(due, close)
+    if absent:  # such as those of frozen layers, which should cost nothing
+        waiting = [tf.reduce_any(t.live & ~t.given) for t in bucket_steps if not t.all_given]
+        replicas.when_all(due & tf.reduce_any(waiting), functools.partial(_exchange, absent))
+
+    def emptied() -> Any:
+        for bucket_step in bucket_steps:
+            bucket_step.gradients = list(map(_zeros_like, bucket_step.gradients))
+        return [bucket_step.gradients for bucket_step in bucket_steps], list(measure().values())
+
+    def unchanged() -> Any:
+        return list(map(list, given)), list(before.values())
+
+    gradients, sums = tf.cond(scalars.tensor(due, tf.bool), emptied, unchanged)
+    for bucket_step, own in zip(bucket_steps, gradients, strict=True):
+        bucket_step.gradients = own
+    return dict(zip(before, sums, strict=True))
+
+
+def make_whole(buckets: Sequence[Bucket]) -> None:
+    """Exchanges whatever is in parts. If anything is, every worker must call this."""
+    buckets = [b for b in buckets if b.config.options.sums_locally and views.is_mirrored(_marks(b))]
+    if buckets and tf.compat.v1.executing_eagerly_outside_functions():
+        # A new thread is outside any graph, export or strategy that the caller is in.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            pool.submit(_make_whole, buckets).result()
+
+
+def _make_whole(buckets: Sequence[Bucket]) -> None:
+    rows = {bucket: np.flatnonzero(_marks(bucket).numpy() == PART) for bucket in buckets}
+    if not any(map(len, rows.values())):
+        return
+
+    @tf.autograph.experimental.do_not_convert
+    def exchange() -> None:
+        var_states = [bucket.local().var_states[row] for bucket in buckets for row in rows[bucket]]
+        _exchange([(var_state, False) for var_state in var_states])
+
+    _marks(buckets[0]).distribute_strategy.run(exchange)
+    for bucket in buckets:
+        bucket.counters.write(counters.MARKS, dict.fromkeys(rows[bucket].tolist(), WHOLE))
+
+
+def _marks(bucket: Bucket) -> tf.Variable:
+    return bucket.counters.variables[counters.MARKS]
+
+
+def _split(bucket: Bucket) -> None:
+    """Turns whole sums into parts: the first replica's is all of it."""
+    whole = tf.equal(_marks(bucket), WHOLE)
+    is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+
+    def split() -> None:
+        for var_state in bucket.var_states:
+            total = var_state.arrays[GRADIENT_SUM]
+            kept = is_first | ~whole[var_state.row]
+            total.assign(tf.where(kept, total, tf.zeros([], total.dtype)), read_value=False)
+        scalars.assign(_marks(bucket), scalars.select(whole, PART, scalars.read(_marks(bucket))))
+
+    with tf.device(bucket.batch.device):
+        scalars.when(tf.reduce_any(whole), split)
+
+
+def _pooled(own: Measured, settings: Settings) -> Measured:
+    """The sums of all the replicas, so that what is not finite on one skips the step on all."""
+    pooled = dict(zip(own, replicas.combine([*own.values()], [False] * len(own)), strict=True))
+    for bucket_step, sums in pooled.items():
+        # Parts that might overflow when they are added must not be taken in either.
+        bound = settings.micro_steps * tf.sqrt(sums[:, SQUARES : SQUARES + 1] * replicas.count())
+        largest = bucket_step.bucket.var_states[0].spec.compute_dtype.max
+        is_squares = np.arange(sums.shape[1]) == SQUARES
+        pooled[bucket_step] = scalars.select((bound > largest) & is_squares, np.inf, sums)
+    return pooled
+
+
+def _by_presence(
+    bucket_steps: Sequence[BucketStep],
+) -> tuple[list[tuple[VariableState, bool]], ...]:
+    """The members with a gradient and those without, each with whether that is sparse."""
+    pairs = [
+        pair for t in bucket_steps for pair in zip(t.bucket.var_states, t.gradients, strict=True)
+    ]
+    present = [(var_state, isinstance(g, SparseRows)) for var_state, g in pairs if g is not None]
+    return present, [(var_state, False) for var_state, g in pairs if g is None]
+
+
+def _accumulate(bucket_step: BucketStep, settings: Settings) -> None:
+    unused = [0.0] * len(bucket_step.bucket.var_states[0].spec.kernel.coefficients)
+    call = Call(settings._replace(action=ACCUMULATE), unused, True, bucket_step.post_updated)
+    with tf.device(bucket_step.bucket.batch.device):
+        bucket_step.bucket.runner()[1].apply(bucket_step.gradients, call)
+
+
+def _zeros_like(gradient: Gradient) -> Gradient:
+    if isinstance(gradient, SparseRows):
+        return gradient._replace(values=tf.zeros_like(gradient.values))
+    return None if gradient is None else tf.zeros_like(gradient)
+
+
+def _exchange(var_states: Sequence[tuple[VariableState, bool]]) -> None:
+    """Gives every copy the whole sum. Of a table, only the rows that any replica uses are sent."""
+    totals = [var_state.arrays[GRADIENT_SUM] for var_state, _ in var_states]
+    rows = [_rows_in_use(m) if sparse or m.spec.lazy else None for m, sparse in var_states]
+    parts = [
+        tf.convert_to_tensor(total) if ids is None else tf.gather(total, ids)
+        for total, ids in zip(totals, rows, strict=True)
+    ]
+    sums = replicas.combine(parts, [False] * len(parts))
+    for (var_state, _), total, ids, whole in zip(var_states, totals, rows, sums, strict=True):
+        if ids is None:
+            total.assign(whole, read_value=False)
+            continue
+        total.scatter_update(tf.IndexedSlices(whole, ids))
+        if MARKS in var_state.arrays:
+            marked = tf.scatter_nd(ids[:, None], tf.ones_like(ids), var_state.spec.shape[:1])
+            var_state.arrays[MARKS].assign(tf.cast(marked, tf.uint8), read_value=False)
+
+
+def _rows_in_use(var_state: VariableState) -> tf.Tensor:
+    """On any replica, and in the same order on all."""
+    if MARKS in var_state.arrays:
+        used = tf.not_equal(var_state.arrays[MARKS], 0)
+    else:
+        total = tf.convert_to_tensor(var_state.arrays[GRADIENT_SUM])
+        used = tf.reduce_any(tf.not_equal(total, 0), list(range(1, total.shape.rank)))
+    return tf.unique(tf.distribute.get_replica_context().all_gather(tf.where(used)[:, 0], 0)).y
