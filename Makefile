@@ -37,6 +37,7 @@ lint: | $(BIN)/ruff
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/check_explicit.py
 	@echo clang-format && $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: | $(BIN)/ruff

@@ -72,10 +72,9 @@ def on_device(values: Sequence[float], device: torch.device | str) -> list[torch
 def our_step(weights: list[torch.Tensor], gradients: list[torch.Tensor], variant: Variant) -> Step:
     count, device = len(weights), weights[0].device
     lines = [f"adam id={k}" + " average" * bool(variant.ema) for k in range(count)]
-    plan = "\n".join([f"v1 variables={count}", *lines])
-    state = []
+    plan = "\n".join([f"v2 variables={count}", *lines])
+    state = [weight.to(variant.weights, copy=True) for weight in weights]
     for weight in weights:
-        state.append(weight.to(variant.weights, copy=True))
         for _ in range(2):
             state.append(torch.zeros_like(weight, dtype=variant.state))
             if variant.state == torch.uint8:
@@ -166,7 +165,7 @@ def time_embedding(vocabulary: int, width: int, tokens: int, device: str) -> str
     settings = on_device(arrays.common_settings(rate=LEARNING_RATE) + ADAM_COEFFICIENTS, device)
     sums = torch.zeros(1, arrays.SUM_COUNT, dtype=torch.float64, device=device)
     rows, order = torch.randn(tokens, width, device=device), torch.arange(tokens, device=device)
-    plan, bind = "v1 variables=1\nadam id=0 sparse lazy", tf_optim_kernels.cuda.bind_apply
+    plan, bind = "v2 variables=1\nadam id=0 sparse lazy", tf_optim_kernels.cuda.bind_apply
     ids = [order.clone(), (order - tokens // 2).clamp(min=0)]
     steps = [bind(plan, state, [rows, x, order], settings, sums).enqueue for x in ids]
     distinct, padded = median_seconds(steps, device)

@@ -8,17 +8,6 @@ elseif(NOT TF_OPTIM_CUDA MATCHES "^(AUTO|ON)$")
 endif()
 set(TF_OPTIM_HAS_CUDA true)
 
-# What `tf-optim doctor --gpu_arch` compiles for when it is given no architecture.
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  set(CMAKE_CUDA_ARCHITECTURES "$ENV{CUDAARCHS}")
-endif()
-foreach(entry IN LISTS CMAKE_CUDA_ARCHITECTURES)
-  if(NOT entry MATCHES "^([0-9]+[af]?(-real|-virtual)?|all|all-major|native|OFF|)$")
-    message(FATAL_ERROR "CUDAARCHS must be a list such as '89-real;100', but holds '${entry}'")
-  endif()
-endforeach()
-set(TF_OPTIM_CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
-
 file(GLOB_RECURSE embedded CONFIGURE_DEPENDS cc/core/*.h cc/cuda/kernels/*.h)
 add_custom_command(OUTPUT embedded_sources.cc
   COMMAND sh build_support/embed.sh "${PROJECT_BINARY_DIR}/embedded_sources.cc"

@@ -38,7 +38,7 @@ endif()
 
 # What Python checks before it loads the library. It is put in place only after a successful link.
 file(CONFIGURE OUTPUT build_info.json CONTENT
-  "{\"tensorflow\": \"${TF_OPTIM_TENSORFLOW_VERSION}\", \"cuda\": ${TF_OPTIM_HAS_CUDA}, \"xla\": ${TF_OPTIM_HAS_XLA}, \"architectures\": \"${TF_OPTIM_CUDA_ARCHITECTURES}\"}\n")
+  "{\"tensorflow\": \"${TF_OPTIM_TENSORFLOW_VERSION}\", \"cuda\": ${TF_OPTIM_HAS_CUDA}, \"xla\": ${TF_OPTIM_HAS_XLA}}\n")
 set_property(TARGET tf_optim_ops APPEND PROPERTY LINK_DEPENDS "${PROJECT_BINARY_DIR}/build_info.json")
 add_custom_command(TARGET tf_optim_ops POST_BUILD COMMAND "${CMAKE_COMMAND}" -E copy
   "${PROJECT_BINARY_DIR}/build_info.json" "$<TARGET_FILE_DIR:tf_optim_ops>")

@@ -91,7 +91,8 @@ def commands_of(stage: str, other_nvrtcs: list[str]) -> Iterator[Command]:
         yield Command("tools", 60, describe)
         yield Command("time", 120, [*PYTHON, "benchmarks/gpu_step.py"])
     elif stage == "check":
-        yield Command("check", 360, [*parallel, *QUICK_TESTS, "tests/kernels/test_gpu.py"])
+        more = [f"tests/kernels/test_{name}.py" for name in ("gpu", "plan_words")]
+        yield Command("check", 400, [*parallel, *QUICK_TESTS, *more])
     elif stage == "nvrtc":
         for library in other_nvrtcs:
             chosen = {"TF_OPTIM_NVRTC": library}

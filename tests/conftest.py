@@ -51,6 +51,11 @@ def keras(front_end):
     return keras_of(front_end.__name__.rpartition(".")[2])
 
 
+@pytest.fixture(params=["native", pytest.param("portable", marks=pytest.mark.slow)])
+def any_backend(request):
+    return request.param
+
+
 @pytest.fixture
 def on_cpu():
     """For tests of bad sparse ids, which a GPU ignores."""

@@ -195,11 +195,11 @@ class Run:
         return tf.train.Checkpoint(optimizer=self.optimizer, variables=variables)
 
     def tuner(self):
-        return {name: v.value() for name, v in self.optimizer._engine.state.tuner(0).items()}
+        return {name: v.value() for name, v in self.optimizer._get_state().tuner(0).items()}
 
     def arrays(self, index):
         """A variable's state as it is stored."""
-        return self.optimizer._engine.var_state(self.variables[index]).arrays
+        return self.optimizer._get_state().of(self.variables[index]).arrays
 
 
 class CheckedRun(Run):
@@ -213,8 +213,6 @@ class CheckedRun(Run):
         super().__init__(name, weights, *args, **options)
         self.tolerance, self._peaks = tolerance, {}
         options.pop("front_end", None), options.pop("mode", None), options.pop("gated", None)
-        # A rule that spares idle rows puts 1e-25 in place of each 0 in a listed row.
-        self._trace = 1e-22 * self.optimizer._recipe.rule.skips_unlisted_rows
         self.oracle = Oracle(self.oracle_name, self.weights, **options)
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):
@@ -237,7 +235,6 @@ class CheckedRun(Run):
             assert_close(
                 self.optimizer.grad_norm,
                 self.oracle.grad_norm,
-                slack=self._trace,
                 label="grad_norm",
             )
         for index, parameter in enumerate(self.oracle.parameters):
@@ -257,12 +254,12 @@ class CheckedRun(Run):
         for name, expected in parameter.slots.items():
             slack = gap(expected, arrays[name].dtype)
             if arrays[name].dtype == tf.uint8:
-                slack = int8_gap(self.optimizer._engine.var_state(variable), name)
+                slack = int8_gap(self.optimizer._get_state().of(variable), name)
             actual = along_rows(state[name], np.shape(expected))
             # A value near 0 keeps the rounding error of the larger ones that it came from.
             last = np.abs(old.slots.get(name, 0))
             peak = self._peaks[index, name] = np.maximum(self._peaks.get((index, name), 0), last)
-            limit = slack + self.tolerance / 20 * peak + self._trace
+            limit = slack + self.tolerance / 20 * peak
             assert_close(actual, expected, self.tolerance, limit, label(name))
             # Ftrl computes the weights from its slots, so the oracle goes on from both or neither.
             is_adopted = np.any(slack) or self.name == "Ftrl"

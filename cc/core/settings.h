@@ -30,19 +30,18 @@ struct Settings {
 };
 
 TF_OPTIM_INLINE void LoadSettings(const Call& call, const Tensor& t, Pass pass, Settings& s) {
-  const auto own = [&](const SettingSource& from) {
-    return from.data[int64_t{from.stride} * t.id];
-  };
   const auto word = [](double x) {
     return static_cast<uint32_t>(x >= 0 && x < 0x1p62 ? static_cast<int64_t>(x) : 0);
   };
-  const auto read = [&](int index) { return own(call.settings[index]); };
+  const auto read = [&](int index) {
+    const SettingSource& from = call.settings[index];
+    return from.data[int64_t{from.stride} * t.id];
+  };
   const auto read_float = [&](int index) { return static_cast<float>(read(index)); };
   const double action = read(kAction);
   const double step = read(kStep);
   s.action = action == 2 ? Action::kUpdate : action == 1 ? Action::kAccumulate : Action::kSkip;
-  const uint32_t stream = call.streams.data != nullptr ? word(own(call.streams)) : t.id;
-  s.key = Absorb(Absorb(Mix(call.seed), word(step)), stream);
+  s.key = Absorb(Absorb(Mix(call.seed), word(step)), word(read(kStream)));
   s.first_update = step == 1;
   s.moving = read(kLearningRate) != 0;
   s.overwrite = read(kOverwrite) != 0;
@@ -50,9 +49,7 @@ TF_OPTIM_INLINE void LoadSettings(const Call& call, const Tensor& t, Pass pass, 
   s.zero_nans = call.zero_nans;
   s.saturate = read_float(kSaturate);
   s.gradient_scale = read_float(kGradientScale);
-  s.micro_step_weight = call.micro_steps.data != nullptr
-                            ? 1.0f / static_cast<float>(own(call.micro_steps))
-                            : call.micro_step_weight;
+  s.micro_step_weight = 1.0f / read_float(kMicroSteps);
   s.clip_value = read_float(kClipValue);
   s.clip_scale = read_float(kClipScale);
   s.decay = static_cast<float>(read(kLearningRate) * read(kWeightDecay));

@@ -119,8 +119,9 @@ TF_OPTIM_STAGE bool RowIsNonZero(const Tensor& t, const Settings& s, int64_t row
 template <class L>
 TF_OPTIM_INLINE bool RowIsLive(const Tensor& t, const Settings& s, Pass pass, int64_t row,
                                int64_t cursor) {
-  const bool listed = t.sparse ? cursor < t.listed.count && t.listed.ids[cursor] == row
-                               : !t.skip_zero_rows || RowIsNonZero<L>(t, s, row);
+  const bool listed = t.row_mask != nullptr ? t.row_mask[row] != 0
+                      : t.sparse            ? cursor < t.listed.count && t.listed.ids[cursor] == row
+                                            : !t.skip_zero_rows || RowIsNonZero<L>(t, s, row);
   if (t.marks == nullptr) return listed;
   const bool marked = t.marks[row] != 0;
   if (pass != Pass::kUpdate) return listed || marked;

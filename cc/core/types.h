@@ -45,6 +45,8 @@ enum SettingIndex : int {
   kWeightDecay,
   kAverageWeight,  // 1 - momentum of the moving average
   kOverwrite,      // non-zero: the weights take the average's value
+  kMicroSteps,     // the number that an accumulated mean is over
+  kStream,         // selects the variable's random bits
   kCommonSettings,
 };
 
@@ -125,7 +127,8 @@ struct Tensor {
   Buffer average;
   float* row_moments[kMaxRowMoments];  // of a row-wise rule
   float* accumulator;
-  uint8_t* marks;  // rows that an earlier micro-step listed
+  uint8_t* marks;           // rows that an earlier micro-step listed
+  const uint8_t* row_mask;  // if not null, the rows that count as listed
   const float* gate;
   RowIds listed;
   Geometry geometry;
@@ -134,7 +137,7 @@ struct Tensor {
   int64_t rows;
   int64_t row_size;
   int64_t unit_size;
-  int32_t id;  // selects the settings, the row of sums and the random bits
+  int32_t id;  // selects the settings and the row of sums
   uint8_t rule;
   uint8_t slot_count;
   uint8_t row_moment_count;
@@ -157,11 +160,8 @@ struct SettingSource {
 // What all the variables of a call share.
 struct Call {
   SettingSource settings[kCommonSettings + kMaxCoefficients];
-  SettingSource micro_steps;  // unless its data are null, it replaces micro_step_weight
-  SettingSource streams;      // likewise, it replaces the id in the random bits
   int32_t setting_count;
   uint32_t seed;
-  float micro_step_weight;  // 1 / accumulation steps
   bool zero_infs;
   bool zero_nans;
   char* scratch;

@@ -28,29 +28,41 @@ TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& t
   R rule = MakeRule<R>(s);
   if constexpr (R::kRowSlots != 0) rule.row = row;
   rule.Prepare(s);
+  const R on_unlisted_rows = rule;
+  if constexpr (R::kTellsRowsApart) rule.skips_unlisted_rows = 0;
   const float decay = s.decay;
   const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
-  const auto step_with = [=](int i, auto factored) TF_OPTIM_INLINE_LAMBDA {
+  const auto step_with = [=](const R& own, int i, auto factored) TF_OPTIM_INLINE_LAMBDA {
     float slot[kMaxSlots] = {};
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.values[k][i];
     const float gradient = g[i];
     float weight = p[i];
     weight -= FromBits(BitsOf(weight * decay) & decays);
-    rule.Step(factored(gradient * scale, i), weight, slot);
+    own.Step(factored(gradient * scale, i), weight, slot);
     p[i] = weight;
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slots.values[k][i] = slot[k];
     return gradient * gradient;
   };
-  const auto step = [=](int i, int) TF_OPTIM_INLINE_LAMBDA {
-    return step_with(i, [](float x, int) TF_OPTIM_INLINE_LAMBDA { return x; });
-  };
+  const auto unfactored = [](float x, int) TF_OPTIM_INLINE_LAMBDA { return x; };
+  const auto step = [=](int i, int)
+                        TF_OPTIM_INLINE_LAMBDA { return step_with(rule, i, unfactored); };
+  if (R::kTellsRowsApart && t.row_mask != nullptr) {
+    int64_t index = tile.offset / t.row_size;
+    for (int lo = 0, hi; lo < tile.size; lo = hi, ++index) {
+      hi = static_cast<int>(Min<int64_t>((index + 1) * t.row_size - tile.offset, tile.size));
+      const R own = t.row_mask[index] != 0 ? rule : on_unlisted_rows;
+      L::Each(lo, hi, [=](int i, int) TF_OPTIM_INLINE_LAMBDA { step_with(own, i, unfactored); });
+    }
+    return FromBits(kMagnitudeMask);
+  }
   if constexpr (L::kInPlace && R::kFactored) {
     float total = 0;
     ForEachStretch(t, s, tile, [&](int lo, int hi, auto factored) TF_OPTIM_INLINE_LAMBDA {
       total += L::Sum(
-          hi - lo, [=](int i, int) TF_OPTIM_INLINE_LAMBDA { return step_with(lo + i, factored); },
+          hi - lo,
+          [=](int i, int) TF_OPTIM_INLINE_LAMBDA { return step_with(rule, lo + i, factored); },
           L::FactoredAhead(t, tile, g + lo, p + lo));
     });
     return total;

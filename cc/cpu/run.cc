@@ -107,7 +107,6 @@ class Runner {
 
 void Run(const Job& job, void* scratch, Sums* sums, const Threads& threads,
          const CpuKernels& kernels) {
-  CheckRowIds(job);
   Call call = job.call;
   call.scratch = static_cast<char*>(scratch);
   call.sums = sums;

@@ -9,7 +9,7 @@
 namespace tf_optim::cpu {
 
 // `scratch` has job.scratch_bytes, aligned for double, and `sums` has job.id_count entries.
-// Throws std::invalid_argument on a bad row id, before it writes any state.
+// A row id that is out of range is ignored. CheckRowIds reports it, where a caller can fail safely.
 void Run(const Job& job, void* scratch, Sums* sums, const Threads& threads,
          const CpuKernels& kernels = KernelsFor());
 

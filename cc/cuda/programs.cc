@@ -30,6 +30,7 @@ Signature SignatureOf(const Tensor& t, Pass pass) {
 
   s.by = pass == Pass::kMeasure ? t.measure_by : t.update_by;
   s.tile_units = s.by == Traversal::kRanges && !s.cut && t.unit_size == kTile;
+  s.has_row_mask = t.row_mask != nullptr;
   s.has_marks = t.marks != nullptr;
   s.skip_zero_rows = t.skip_zero_rows && !t.sparse;
   s.has_rule = pass == Pass::kUpdate || pass == AllRules()[t.rule].sums_pass;
@@ -124,6 +125,7 @@ std::string Program::Description() const {
                                                 {s.by == Traversal::kRows, "by_rows"},
                                                 {s.by == Traversal::kIds, "by_ids"},
                                                 {s.skip_zero_rows, "skip_zero_rows"},
+                                                {s.has_row_mask, "row_mask"},
                                                 {s.accumulates, "accumulate"},
                                                 {s.gated, "gate"},
                                                 {s.cut && !s.gated, "runs"},

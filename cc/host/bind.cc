@@ -157,7 +157,8 @@ void BindGate(const VariablePlan& plan, const Shape& shape, Reader& inputs, Tens
 }
 
 void ChooseTraversals(const VariablePlan& plan, bool accumulates, Tensor& t) {
-  const bool has_idle_rows = plan.lazy && (t.sparse || plan.skip_zero_rows || accumulates);
+  const bool has_idle_rows =
+      plan.lazy && (t.sparse || plan.skip_zero_rows || plan.row_mask || accumulates);
   const Traversal all = has_idle_rows ? Traversal::kRows : Traversal::kRanges;
   // The ids alone will do unless something lives on the other rows: earlier micro-steps, an
   // average that advances, or slots that a rule sums over.
@@ -178,7 +179,7 @@ void ChooseTraversals(const VariablePlan& plan, bool accumulates, Tensor& t) {
 
 Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, Reader& state,
                   Reader& inputs) {
-  const bool accumulates = call.accumulate > 1;
+  const bool accumulates = call.accumulates;
   const DTypes floats = {kFloat32, kFloat16, kBFloat16};
   Tensor t = {};
   t.id = plan.id;
@@ -214,6 +215,9 @@ Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, R
     BindGradient(plan, shape, inputs, t);
   }
   BindGate(plan, shape, inputs, t);
+  if (plan.row_mask) {
+    t.row_mask = static_cast<uint8_t*>(inputs.Next(t.id, "row mask", {kUInt8}, {t.rows}).data);
+  }
   ChooseTraversals(plan, accumulates, t);
   if (missing && !accumulates) t.size = 0;  // which no pass visits
   return t;
@@ -223,15 +227,11 @@ Tensor BindTensor(const Plan& call, const VariablePlan& plan, Reader& weights, R
 
 Call BindCall(const Plan& plan, Phase phase, const std::vector<Array>& settings) {
   Call call = {};
-  std::vector<SettingSource*> targets;
-  for (SettingSource& source : call.settings) targets.push_back(&source);
-  if (plan.streams) targets.insert(targets.begin() + kCommonSettings, &call.streams);
-  if (plan.counted) targets.insert(targets.begin() + kCommonSettings, &call.micro_steps);
-  const size_t extras = plan.counted + plan.streams, common = kCommonSettings + extras;
-  if (settings.size() < common || settings.size() > targets.size()) {
-    Refuse("expected from ", common, " to ", targets.size(), " settings, got ", settings.size());
+  const size_t common = kCommonSettings, most = common + kMaxCoefficients;
+  if (settings.size() < common || settings.size() > most) {
+    Refuse("expected from ", common, " to ", most, " settings, got ", settings.size());
   }
-  call.setting_count = static_cast<int32_t>(settings.size() - extras);
+  call.setting_count = static_cast<int32_t>(settings.size());
   for (const VariablePlan& variable : plan.variables) {
     const size_t needed = common + variable.rule.coefficients;
     if (phase == Phase::kApply && settings.size() != needed) {
@@ -245,19 +245,17 @@ Call BindCall(const Plan& plan, Phase phase, const std::vector<Array>& settings)
       Refuse("setting ", k, " must be float64 of shape [] or [", plan.id_count, "], got ",
              Describe(setting.dtype), " of shape ", Describe(setting.shape));
     }
-    *targets[k] = {static_cast<const double*>(setting.data), !setting.shape.empty()};
+    call.settings[k] = {static_cast<const double*>(setting.data), !setting.shape.empty()};
   }
   call.seed = plan.seed;
-  call.micro_step_weight = 1.0f / static_cast<float>(plan.accumulate);
   call.zero_infs = plan.zero_infs;
   call.zero_nans = plan.zero_nans;
   return call;
 }
 
 std::vector<Tensor> BindTensors(const Plan& plan, const Operands& operands) {
-  Reader state("state arrays", operands.state, plan.weights_first ? plan.variables.size() : 0);
-  Reader leading("state arrays", operands.state), inputs("inputs", operands.inputs);
-  Reader& weights = plan.weights_first ? leading : state;
+  Reader weights("state arrays", operands.state), inputs("inputs", operands.inputs);
+  Reader state("state arrays", operands.state, plan.variables.size());
   std::vector<Tensor> tensors;
   tensors.reserve(plan.variables.size());
   for (const VariablePlan& variable : plan.variables) {

@@ -12,10 +12,10 @@ namespace tf_optim {
 // A step is at most two calls: one that only reads, and one that applies.
 enum class Phase { kMeasure, kApply };
 
-// For each variable of the plan, in its order:
-//   state:   the weights; each slot, an int8 one followed by its ranges; the two factored moments;
-//            the accumulator; a lazy accumulator's row marks; the average
-//   inputs:  the gradient or its rows; their sorted ids and their order; the gate
+// The state starts with the weights of all the plan's variables. Then, for each in its order:
+//   state:   each slot, an int8 one followed by its ranges; the two factored moments; the
+//            accumulator; a lazy accumulator's row marks; the average
+//   inputs:  the gradient or its rows; their sorted ids and their order; the gate; the row mask
 // leaving out what the plan does not give it. Settings follow SettingIndex. Each is float64, and
 // either a scalar or one value per id. Measuring needs no coefficients.
 struct Operands {

@@ -43,7 +43,12 @@ const RuleInfo& FindRule(std::string_view name) {
 std::string_view ParseHeader(std::string_view line, Plan& plan) {
   std::string_view coefficients;
   const std::string_view version = Take(line, ' ');
-  if (version != "v1") Refuse("plan: expected it to start with 'v1', got '", version, "'");
+  if (version == "v1") {
+    Refuse(
+        "this function was traced by tf_optim 0.2 or older, and holds its native ops. Run it "
+        "with that release, or export the `tf.function` again, which then holds stock ops");
+  }
+  if (version != "v2") Refuse("plan: expected it to start with 'v2', got '", version, "'");
   while (!line.empty()) {
     const std::string_view word = Take(line, ' ');
     std::string_view value = word;
@@ -52,18 +57,12 @@ std::string_view ParseHeader(std::string_view line, Plan& plan) {
       plan.id_count = static_cast<int32_t>(Number(key, value, 0, kMaxIds));
     } else if (key == "seed") {
       plan.seed = static_cast<uint32_t>(Number(key, value, 0, kMaxNumber));
-    } else if (key == "accumulate") {
-      plan.accumulate = Number(key, value, 1, kMaxNumber);
+    } else if (word == "accumulate") {
+      plan.accumulates = true;
     } else if (word == "zero_infs") {
       plan.zero_infs = true;
     } else if (word == "zero_nans") {
       plan.zero_nans = true;
-    } else if (word == "counted") {
-      plan.counted = true;
-    } else if (word == "streams") {
-      plan.streams = true;
-    } else if (word == "weights_first") {
-      plan.weights_first = true;
     } else if (word == "optional") {
       plan.optional = true;
     } else if (key == "coefficients" && !value.empty() &&
@@ -93,6 +92,8 @@ VariablePlan ParseVariable(std::string_view line, int32_t id_count) {
       variable.lazy = true;
     } else if (word == "skip_zero_rows") {
       variable.skip_zero_rows = true;
+    } else if (word == "row_mask") {
+      variable.row_mask = true;
     } else if (word == "gate=packed") {
       variable.packed_gate = true;
     } else if (key == "gate") {

@@ -3,16 +3,12 @@
 // A plan is text, so that a TensorFlow attribute, an XLA attribute and a Python argument can all
 // carry it. The first line describes the call, and each further line one variable:
 //
-//   v1 variables=3 seed=0 accumulate=4 zero_infs zero_nans
+//   v2 variables=3 seed=0 accumulate zero_infs zero_nans
 //   adam id=0 average
 //   adam id=2 sparse lazy gate=32x32
 //
 //   variables=N     the optimizer has ids 0 to N-1; a call may hold any subset of them
-//   accumulate=N    N micro-steps make an update, and each variable has an accumulator
-//   counted         a setting after the common ones says how many micro-steps this mean is over
-//   streams         a setting after that one gives each variable a number for its random bits, in
-//                   place of its id
-//   weights_first   the state starts with all the weights, and the other arrays follow
+//   accumulate      each variable has an accumulator
 //   optional        a gradient of shape [0] is missing, and a sparse one if its ids have shape
 //                   [0, 0]. Its variable is left out, or under accumulation has a gradient of zeros
 //   coefficients=A,B  the names of the coefficients, which must be those of each variable's rule
@@ -22,6 +18,8 @@
 //   sparse          its gradient is a list of rows
 //   lazy            rows that a sparse gradient does not list stay as they are
 //   skip_zero_rows  with lazy: so do the all-zero rows of a dense gradient
+//   row_mask        an input says which rows count as listed: for `lazy`, or else for a rule that
+//                   treats the other rows differently
 //   gate=RxC        it has a gate for each R x C block of its matrix view
 //   gate=packed     it has a gate for each slice along its first axis
 //   axes=IxJ        the axes of a factored rule, I < J
@@ -59,6 +57,7 @@ struct VariablePlan {
   bool sparse = false;
   bool lazy = false;
   bool skip_zero_rows = false;
+  bool row_mask = false;
   bool packed_gate = false;
   std::optional<Pair> gate_block;
   std::optional<Pair> axes;
@@ -67,12 +66,9 @@ struct VariablePlan {
 struct Plan {
   int32_t id_count = 0;
   uint32_t seed = 0;
-  int64_t accumulate = 1;
+  bool accumulates = false;
   bool zero_infs = false;
   bool zero_nans = false;
-  bool counted = false;
-  bool streams = false;
-  bool weights_first = false;
   bool optional = false;
   std::vector<VariablePlan> variables;
 };

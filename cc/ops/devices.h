@@ -28,6 +28,7 @@ struct OnCpu {
   }
 
   static void Run(tf::OpKernelContext* context, const Job& job, void* scratch, Sums* sums) {
+    CheckRowIds(job);
     cpu::Run(job, scratch, sums, Threads(context));
   }
 };

@@ -43,6 +43,7 @@ py::array_t<double> RunOnCpu(const std::string& plan, const Objects& state, cons
   const Operands operands = {HostArrays(state, kPhase == Phase::kApply), HostArrays(inputs, false),
                              HostArrays(settings, false)};
   const Job job = MakeJob(ParsePlan(plan), kPhase, operands);
+  CheckRowIds(job);
   py::array_t<double> sums({job.id_count, int64_t{kSumCount}});
   Sums* result = reinterpret_cast<Sums*>(sums.mutable_data());
   {

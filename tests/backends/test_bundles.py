@@ -96,7 +96,7 @@ def test_such_a_caller_is_told_if_it_cannot_also_use_a_slot():
     step = tf.function(lambda: run.apply(grads), autograph=False)
     step()
     before = run.bits()
-    with pytest.raises(tf.errors.OpError, match="of the step that is its own"):
+    with pytest.raises(ValueError, match="of the step that is its own"):
         tf.function(lambda: (step(), slot_of(run) + 1), jit_compile=True)()
     assert not changed(before, run.bits())
 
@@ -112,7 +112,7 @@ def test_a_trace_from_before_an_export_takes_the_slots_along(tmp_path):
 
     g = tf.stack(gradients())
     train(g)
-    with warnings_of("signature 'train' was traced before this export") as texts:
+    with warnings_of("was traced before this export") as texts:
         tf.saved_model.save(module, str(tmp_path), {"train": train.get_concrete_function(g)})
     assert texts
     loaded, before = tf.saved_model.load(str(tmp_path)), run.bits()
@@ -122,11 +122,23 @@ def test_a_trace_from_before_an_export_takes_the_slots_along(tmp_path):
     assert bits(loaded.weights) == bits(run.variables)
 
 
+def test_a_concrete_function_as_an_attribute_is_refused_with_its_cure(tmp_path):
+    run, module = make("legacy"), tf.Module()
+    module.optimizer, module.weights, grads = run.optimizer, run.variables, gradients()
+    module.train = tf.function(lambda: run.apply(grads), autograph=False).get_concrete_function()
+    with warnings_of(""), pytest.raises(ValueError, match="with an `input_signature`"):
+        tf.saved_model.save(module, str(tmp_path))
+
+
 def test_each_replica_has_its_own(front, mirrored_strategy):
     with mirrored_strategy.scope():
         run = make(front)
-    halves = [g / 2 for g in gradients()]
-    step = tf.function(lambda: mirrored_strategy.run(lambda: run.apply(halves)), autograph=False)
+    grads = gradients()
+
+    @tf.function(autograph=False)
+    def step():
+        mirrored_strategy.run(lambda: run.apply([g / 2 for g in grads]))
+
     step(), step()
     assert_like_eager(run, 2)
     np.testing.assert_array_equal(*slot_of(run).values)
@@ -135,4 +147,4 @@ def test_each_replica_has_its_own(front, mirrored_strategy):
 def test_a_key_that_names_no_bundle_is_refused():
     state = [tf.Variable([1.0]).handle, tf.Variable(np.uint64(7)).handle]
     with pytest.raises(tf.errors.InvalidArgumentError, match="not a bundle"):
-        library.load().ops.tf_optim_apply(state, [[1.0]], [0.0], "v1 variables=1\nsgd id=0")
+        library.load().ops.tf_optim_apply(state, [[1.0]], [0.0], "v2 variables=1\nsgd id=0")

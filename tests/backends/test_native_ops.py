@@ -47,16 +47,15 @@ class RawCall:
 
     @classmethod
     def valid(cls):
-        plan = (
-            "v1 variables=3 seed=1 accumulate=2\nadam id=0 average\nadam id=2 sparse lazy gate=2x3"
-        )
+        plan = "v2 variables=3 seed=1 accumulate\nadam id=0 average\nadam id=2 sparse lazy gate=2x3"
         dense = [tf.ones(5) for _ in range(5)]  # weights, m, v, accumulator, average
         codes, ranges = tf.zeros((4, 6), tf.uint8), tf.zeros(8, tf.int16)
         table = [tf.ones((4, 6)), codes, ranges, tf.ones((4, 6), tf.bfloat16), tf.zeros((4, 6))]
-        state = [tf.Variable(value) for value in [*dense, *table, tf.zeros(4, tf.uint8)]]
+        state = [tf.Variable(value) for value in [dense[0], table[0], *dense[1:], *table[1:]]]
+        state.append(tf.Variable(tf.zeros(4, tf.uint8)))
         ids, order = tf.constant([0, 3, 3], tf.int64), tf.constant([2, 0, 1], tf.int64)
         inputs = [tf.ones(5), tf.ones((3, 6)), ids, order, tf.ones((2, 2))]
-        common = [2, 1, 1, 0, 0, 1, [0.1, 0.2, 0.3], 0, 0.5, 0]
+        common = [2, 1, 1, 0, 0, 1, [0.1, 0.2, 0.3], 0, 0.5, 0, 2, 0]
         settings = [tf.constant(x, tf.float64) for x in [*common, 0.1, 0.1, 0.001, 1e-7, 0]]
         return cls(plan, state, inputs, settings)
 
@@ -66,13 +65,15 @@ class RawCall:
 
 
 BAD_PLANS = [
-    ("v1", "v2"),
+    ("v2", "v1"),
+    ("v2", "v3"),
     ("variables=3", "variables=2"),
     ("variables=3", "variables=-3"),
     ("variables=3", "variables=99999999999999999999"),
     ("seed=1", "seed=x"),
-    (" accumulate=2", ""),
-    ("accumulate=2", "accumulate=0"),
+    (" accumulate", ""),
+    ("accumulate", "accumulate=2"),
+    (" lazy", " lazy row_mask"),
     ("adam id=0", "amsgrad id=0"),
     ("adam id=0", "madam id=0"),
     ("adam id=0", "adafactor id=0"),
@@ -163,7 +164,7 @@ def test_any_value_of_a_setting_leaves_idle_rows_alone(value):
         call = RawCall.valid()
         call.settings[k] = tf.constant(value, tf.float64)
         call.run(library.load().ops.tf_optim_apply)
-        np.testing.assert_array_equal(call.state[5].numpy()[1:3], 1)
+        np.testing.assert_array_equal(call.state[1].numpy()[1:3], 1)
 
 
 def test_two_threads_step_overlapping_variables(front_end):

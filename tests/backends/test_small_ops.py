@@ -9,8 +9,6 @@ from tests import table
 from tests.harness import CheckedRun, needs_xla
 from tf_optim._backends.native import fuse_scalar_ops, kernel_self_test, library, translation
 
-# What scripts/count_launches.py gives for release a180c68, on the front end that has the fewer.
-RELEASED = dict(zip(count_launches.CASES, (18, 59, 152), strict=True))
 AWKWARD = [0.0, -0.0, 1.0, -1.0, 0.5, 2.0, -7.25, 1e-30, 3e38, 1e300, np.inf, -np.inf, np.nan]
 
 
@@ -104,9 +102,9 @@ def test_a_long_chain_and_its_control_dependencies():
 
 @pytest.mark.parametrize("name", count_launches.CASES)
 @pytest.mark.usefixtures("on_cpu")
-def test_a_step_has_at_most_half_the_launches_of_the_release(front_end, name):
+def test_a_step_has_few_launches_beside_the_fused_ops(front_end, name):
     nodes = count_launches.optimised_graph(count_launches.CASES[name](front_end))
-    assert 0 < count_launches.launches(nodes).total() <= RELEASED[name] / 2
+    assert 0 < count_launches.launches(nodes).total() <= 8
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Adafactor", "YellowFin"])

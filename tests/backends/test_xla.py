@@ -42,15 +42,12 @@ def test_a_transposed_gradient_is_read_in_the_right_order(shape):
 
 @pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0}, {"lazy": True}], ids=str)
 @pytest.mark.usefixtures("on_cpu")
-def test_a_bad_row_id_leaves_the_variables_usable(options):
-    run = CheckedRun("Adam", draw(0, [(5, 2), (3,)]), mode="xla", **options)
-    values, dense = draw(1, [(2, 2), (3,)])
-    run.step([Rows(np.int32([4, 0]), values), dense])
-    before = run.bits()
-    with pytest.raises(tf.errors.OpError, match="row id 5 is out of range"):
-        run.step([Rows(np.int32([5, 0]), values), dense])
-    assert not changed(before, run.bits())
-    run.step([Rows(np.int32([1, 0]), values), dense])
+def test_a_bad_row_id_is_ignored_as_by_stock_ops(options):
+    run, clean = (Run("Adam", draw(0, [(5, 2), (3,)]), mode="xla", **options) for _ in "ab")
+    values, dense = draw(1, [(3, 2), (3,)])
+    run.step([Rows(np.int32([5, 0, -1]), values), dense])
+    clean.step([Rows(np.int32([0]), values[1:2]), dense])
+    assert not changed(clean.bits(), run.bits()) and run.optimizer.iterations.numpy() == 1
 
 
 def test_a_number_of_rows_known_only_at_run_time():

@@ -85,20 +85,19 @@ def test_where_code_runs(tmp_path):
                 assert tf.executing_eagerly()
             return x
 
-    class Child(tf.Module):
-        def _trackable_children(self, *args, **kwargs):
-            seen.append(list(compat.signatures_being_saved()))
-            return super()._trackable_children(*args, **kwargs)
-
     module = Module()
-    module.child = Child()
     tf.function(Module.step.python_function, jit_compile=True)(module, 1.0)
     tf.saved_model.save(module, tmp_path, {"go": module.step})
-    assert seen[0] == (True, False) and (False, True) in seen and ["go"] in seen
+    assert seen[0] == (True, False) and (False, True) in seen
 
 
-def test_callers():
-    assert (lambda: list(compat.callers(1)))() == [("test_callers", None)]
+def test_a_function_runs_unoptimized():
+    total = tf.Variable(1.0)
+    tensors, kinds = compat.split_tensors([tf.constant(2.0), 0.5, total])
+    assert kinds == [tf.float32.as_datatype_enum, (0.5,), id(total)]
+    add = tf.function(lambda x: total.assign_add(x, read_value=False) and None, autograph=False)
+    compat.unoptimized(add.get_concrete_function(*tensors))(tensors)
+    assert float(total) == 3
 
 
 def test_variables_can_be_made_in_any_trace():
@@ -137,9 +136,7 @@ def test_what_a_stock_optimizer_holds(keras):
         None, (keras.optimizers, hasattr(keras, "dtensor") and keras.optimizers.legacy)
     ):
         optimizer = family.SGD(schedule)
-        assert compat.rate_as_given(optimizer) is schedule
-        assert compat.is_part_of_an_optimizer(optimizer)
-    assert not compat.is_part_of_an_optimizer(keras.layers.Dense(1))
+        assert compat.learning_rate_as_given(optimizer) is schedule
 
 
 def test_a_handle_is_captured_at_each_call():
@@ -219,13 +216,14 @@ def test_a_branch_reads_children_that_it_never_had(tmp_path):
             return self.children
 
         def restored_child(self, name, children):
-            seen["names"] = sorted(compat.names_being_restored())
-            return children.get(name)
+            return probe if name == "count" else children.get(name)
 
     spare, receiver = tf.Variable(0.0), Branch(text=Text())
-    path = tf.train.Checkpoint(b=Branch(text=Text(), array=tf.Variable(3.0))).save(tmp_path / "c")
+    probe = compat.RestoreProbe(lambda: seen.update(probed="array" in seen))
+    saved = Branch(text=Text(), array=tf.Variable(3.0), count=tf.Variable(1, dtype=tf.int64))
+    path = tf.train.Checkpoint(b=saved).save(tmp_path / "c")
     tf.train.Checkpoint(b=receiver).restore(path).assert_consumed()
-    assert seen == {"names": ["array", "text"], "array": 3.0, "text": b""}
+    assert seen == {"probed": True, "count": 1, "array": 3.0, "text": b""}
 
 
 def test_exported_text(tmp_path):
@@ -325,54 +323,48 @@ def small_keras3_model(**options):
 
 
 @pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
-def test_each_place_at_which_keras3_calls_a_strategy(mirrored_strategy, monkeypatch):
-    pytest.importorskip("keras", "3.8")
-    places, kind, seen = compat.Keras3Caller, type(mirrored_strategy), []
+def test_the_losses_of_a_keras3_model():
+    model, seen = small_keras3_model(), []
+    ids, targets = np.int32([[1, 2, 0]]), [np.ones((1, 3, 2))] * 2
 
-    def spied(method):
-        def spy(*args, **kwargs):
-            place = compat.keras3_caller()
-            if place is places.INPUT:
-                seen.append(("steps", compat.keras3_steps_per_execution()))
-            if place is places.LOSS and not compat.keras3_is_building():
-                seen.append(("divisor", float(compat.keras3_loss_divisor())))
-            seen.append((place, compat.keras3_is_building()))
-            return args[2] if place is places.LOGS else method(*args, **kwargs)
+    class Wrapped:
+        def __init__(self, loss, is_logged):
+            self.__wrapped__ = loss
 
-        return spy
+        def __call__(self, y_true, y_pred, sample_weight):
+            seen.append(compat.mask_of(y_pred) is not None)
+            return self.__wrapped__(y_true, y_pred, sample_weight)
 
-    for name in ("experimental_distribute_dataset", "experimental_local_results", "run", "reduce"):
-        monkeypatch.setattr(kind, name, spied(getattr(kind, name)))
-    monkeypatch.setattr(kind, "num_replicas_in_sync", property(spied(lambda self: 2)))
-    trainer = "keras.src.backend.tensorflow.trainer"
-    monkeypatch.setattr(f"{trainer}._collective_all_reduce_multi_worker", lambda strategy: True)
-    with mirrored_strategy.scope():
-        model = small_keras3_model(run_eagerly=True)
-    ids, targets, weights = np.int32([[1, 2, 0]] * 2), np.ones((2, 3, 2)), np.full((2, 3), 2.0)
-    model.fit(ids, [targets] * 2, sample_weight=[weights] * 2, verbose=0)
-
-    assert {(place, place is places.BUILD) for place in places} <= set(seen)
-    assert {("steps", 1), ("divisor", 2.0), ("divisor", 6.0)} <= set(seen)
-    with pytest.raises(RuntimeError, match="within Keras 3's `reduce_values`"):
-        compat.keras3_loss_divisor()
+    with compat.compiled_losses_wrapped(model, Wrapped):
+        model.compute_loss(ids, targets, model(ids))
+    compat.build_for_training(model, (tf.TensorSpec([1, 3], tf.int32), targets))
+    model.compute_loss(ids, targets, model(ids))
+    assert seen == [True, False] and model.optimizer.built
+    assert float(getattr(model, compat.ADDED_LOSS)(tf.ones([2]))) == 2
+    assert compat.mask_of(compat.masked(tf.ones([1]), "mask")) == "mask"
 
 
-@pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
-def test_the_fit_that_calls_a_callback():
-    import keras
+def test_stand_ins_for_distributed_input(mirrored_strategy):
+    dataset = mirrored_strategy.experimental_distribute_dataset(tf.data.Dataset.range(4).batch(2))
+    assert isinstance(dataset, compat.DistributedDataset)
 
-    model, seen = small_keras3_model(run_eagerly=True), []
+    class Batches(compat.IteratorStandIn):
+        _stock = iter(dataset)
 
-    def begin(logs):
-        fit = compat.Keras3Fit(model)
-        assert callback in fit.callbacks and not model.optimizer.built
-        fit.build()
-        with fit.next_epoch() as iterators:
-            seen.extend(len(next(iterator)[0]) for iterator in iterators)
-        seen.extend([fit.initial_epoch, fit.epochs_are_whole_passes, model.optimizer.built])
-        fit.start_at(3)
+        def stock(self):
+            return self._stock
 
-    callback = keras.callbacks.LambdaCallback(on_train_begin=begin)
-    ids, targets = np.ones((3, 3), np.int32), [np.ones((3, 3, 2))] * 2
-    assert model.fit(ids, targets, 2, 4, 0, [callback], initial_epoch=1).epoch == [3]
-    assert seen == [2, 1, 1, True, True]
+    class Lazy(compat.LazyPerReplica):
+        def __init__(self):
+            pass
+
+        def read(self):
+            return tf.constant([5], tf.int64), tf.constant([7], tf.int64)
+
+    @tf.function
+    def step(batches, more):
+        return mirrored_strategy.run(
+            lambda x, y: x + y * compat.replica_id(), (next(batches), more)
+        )
+
+    assert [int(part[0]) for part in step(Batches(), Lazy()).values] == [0, 8]

@@ -139,6 +139,51 @@ def with_other_reductions(strategy):
     return results(model, history)
 
 
+class WithItsOwnStep(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.own_loss(data[1], self(data[0]))
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {}
+
+
+def with_its_own_step(strategy):
+    """The model holds a Keras loss, which counts by each replica's share too."""
+
+    def make_model():
+        model = WithItsOwnStep([keras.Input((2,)), keras.layers.Dense(1)])
+        model.own_loss = keras.losses.MeanSquaredError()
+        return with_fixed_weights(model)
+
+    model = compiled(strategy, lambda: tf_optim.keras3.SGD(0.1), make_model, loss=None)
+    x, _, y = samples(11)
+    history = model.fit(x["reals"], y, 7, shuffle=False, verbose=0)
+    assert type(model.own_loss) is keras.losses.MeanSquaredError and "compute_loss" not in vars(
+        model
+    )
+    return results(model, history)
+
+
+def in_custom_loops(strategy):
+    """Each way to read a distributed dataset gives all of it."""
+    data = strategy.experimental_distribute_dataset(tf.data.Dataset.range(7).batch(4))
+
+    def total(batch):
+        return strategy.reduce("SUM", strategy.run(tf.identity, (batch,)), 0)
+
+    @tf.function
+    def whole(dataset):
+        found = tf.constant(0, tf.int64)
+        for batch in dataset:
+            found += total(batch)
+        return found
+
+    batches, traced = iter(data), tf.function(lambda batches: total(next(batches)))
+    first, second = next(batches), traced(batches)
+    looped = [tf.function(total)(batch) for batch in data]
+    return {"totals": np.array([total(first), second, *looped, whole(data)])}
+
+
 def in_float16(strategy, wrap=lambda optimizer: optimizer, **options):
     """One sample overflows, on the last replica. Without `wrap`, Keras adds its wrapper."""
     with models.mixed_float16(keras):

@@ -82,6 +82,28 @@ def test_an_interrupted_fit_ends_as_an_unbroken_one(tmp_path, inputs, place, opt
     assert model.fit(**INPUTS[inputs](), verbose=0).epoch == [0]
 
 
+def test_a_resumed_fit_that_is_interrupted_or_ends_early_leaves_the_model_usable(tmp_path):
+    data = tf.data.Dataset.from_tensor_slices(jobs.samples(20)).batch(4).repeat()
+
+    def fit(model, epochs, *more):
+        callbacks = [BackupAndRestore(tmp_path, delete_checkpoint=False), *more]
+        held_out = {"validation_data": jobs.samples(8), "steps_per_epoch": 3, "shuffle": False}
+        return model.fit(data, epochs=epochs, callbacks=callbacks, verbose=0, **held_out)
+
+    def fail(logs):
+        raise InterruptedError
+
+    fit(first := make_model(), 3)
+    with pytest.raises(InterruptedError):
+        fit(model := make_model(), 3, keras.callbacks.LambdaCallback(on_train_begin=fail))
+    model.fit(**INPUTS["arrays"](), verbose=0)
+    assert model.optimizer.iterations == 2
+    short, model = make_model(), make_model()
+    assert fit(short, 1).epoch == [] and short.optimizer.iterations == 3
+    assert fit(model, 3).epoch == [2]
+    models.assert_same(model.get_weights(), first.get_weights())
+
+
 def test_a_backup_that_does_not_fit_is_refused(tmp_path):
     def fit(model):
         backup = BackupAndRestore(tmp_path, delete_checkpoint=False)

@@ -22,6 +22,8 @@ ON_TWO = [
     jobs.on_a_generator,
     jobs.on_one_sample,
     jobs.with_other_reductions,
+    jobs.with_its_own_step,
+    jobs.in_custom_loops,
     jobs.in_float16,
     jobs.pruned_and_stopped,
 ]

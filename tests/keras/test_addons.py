@@ -167,12 +167,12 @@ def test_settings_act_through_the_wrapper_and_the_optimizer_inside(front_end):
 def test_a_used_optimizer_keeps_its_moments_when_it_is_wrapped(front):
     options = {"learning_rate": 0.1, "momentum": 0.9}
     plain, late = (Run("SGD", table.weights(), front, **options) for _ in range(2))
-    start = bits(late.train(table.batches(2)).variables)
+    late.train(table.batches(2))
     late.optimizer = class_of(front, "addons.SWA")(late.optimizer, start_averaging=5)
     late.train(table.batches(4)[2:])
     assert bits(late.variables) == bits(plain.train(table.batches(4)).variables)
     late.optimizer.assign_average_vars(late.variables)
-    assert bits(late.variables) == start
+    assert bits(late.variables) == bits(plain.variables)  # there is no snapshot yet
 
 
 def test_swap_weights_is_exact(front):

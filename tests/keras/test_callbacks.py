@@ -101,13 +101,6 @@ def test_every_column_exists_when_the_whole_first_epoch_overflows(front_end, ker
     assert history["loss_scale"] == [32 if wrapper == "ours" else 2**14]
 
 
-def test_the_logger_warns_when_it_comes_too_late(front_end, keras, tmp_path):
-    model = models.compiled(keras, front_end.SGD())
-    callbacks = [keras.callbacks.CSVLogger(tmp_path / "a"), front_end.callbacks.OptimizerLogger()]
-    with pytest.warns(UserWarning, match="CSVLogger will not show"):
-        models.fit(model, callbacks=callbacks)
-
-
 def test_an_unsuitable_optimizer_is_refused_before_training(front_end, keras):
     for optimizer, callback, message in [
         ("adam", front_end.callbacks.OptimizerLogger(), "needs a tf_optim optimizer"),
@@ -128,7 +121,12 @@ def test_validation_sees_the_average_and_training_keeps_its_bits(front_end, kera
     after = recorder(keras, model, "on_epoch_end")
     callbacks = [before, front_end.callbacks.SwapEMAWeights(), during, after]
     models.fit(model, 8, epochs=2, validation_data=models.make_data(1), callbacks=callbacks)
-    models.assert_same(after.seen, before.seen)
+    plain = front_end.Adam(0.05, use_ema=True, ema_momentum=0.8, backend="native")
+    twin = compiled(front_end, keras, plain, wrapper)
+    unswapped = recorder(keras, twin, "on_epoch_end")
+    models.fit(twin, 8, epochs=2, callbacks=[unswapped])
+    models.assert_same(before.seen, unswapped.seen)
+    models.assert_same(after.seen, during.seen)
     models.assert_same(during.seen[-1], averages(model))
     assert not np.array_equal(during.seen[-1][0], before.seen[-1][0])
     models.assert_same(model.get_weights(), averages(model))

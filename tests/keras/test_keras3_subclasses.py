@@ -179,4 +179,3 @@ def test_ours_work_in_a_multi_optimizer(keras, wrapped):
     for actual, expected in zip(ours.weights, stock.weights, strict=True):
         np.testing.assert_allclose(actual.numpy(), expected.numpy(), atol=1e-5)
     assert [int(each.iterations.numpy()) for each in multi.optimizers] == [3, 3]
-    assert [each._expects_overflow() for each in multi.optimizers] == [False, False]

@@ -95,6 +95,11 @@ def test_a_late_variable_leaves_the_state_of_the_others(front, ours):
     optimizer, variables = ours(), variables_of(front)
     apply(optimizer, gradients(0)[1:], variables[1:])
     before = bits(map(optimizer.trace_of, variables[1:]))
+    if front == "keras3":  # whose `build` makes lists for all the variables at once
+        with pytest.raises(ValueError, match="'table' is new, but SignMomentum has a `build`"):
+            apply(optimizer, gradients(1)[:1], variables[:1])
+        assert bits(map(optimizer.trace_of, variables[1:])) == before
+        return
     apply(optimizer, gradients(1)[:1], variables[:1])
     assert bits(map(optimizer.trace_of, variables[1:])) == before
     trace = tf.convert_to_tensor(gradients(1)[0])

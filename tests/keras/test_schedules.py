@@ -98,7 +98,7 @@ def test_it_survives_the_config_of_its_optimizer(front_end, keras):
     schedule = cls.from_hparams(HPARAMS | {"learning_rate_decay_scheme": "piecewise"})
     assert isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule)
     config = json.loads(json.dumps(front_end.SGD(schedule).get_config()))
-    revived = front_end.SGD.from_config(config)._rate_source()
+    revived = front_end.SGD.from_config(config)._lr_source()
     assert type(revived) is cls
     assert revived.get_config() == schedule.get_config()
     assert float(revived(61)) == pytest.approx(0.03)

@@ -41,10 +41,13 @@ def common_settings(
     weight_decay=0.0,
     average_weight=1.0,
     overwrite=False,
+    micro_steps=1,
+    stream=0,
 ):
     """In the order of SettingIndex."""
     conditioning = [gradient_scale, saturate, clip_value, clip_scale]
-    return [action, step, *conditioning, rate, weight_decay, average_weight, overwrite]
+    update = [rate, weight_decay, average_weight, overwrite]
+    return [action, step, *conditioning, *update, micro_steps, stream]
 
 
 @dataclasses.dataclass

@@ -173,7 +173,7 @@ class Variable:
         self.gradient_dtype = _pick(rng, [np.float32, np.float32, np.float16, BFLOAT16])
         self._choose_gate(rng, has_rows)
         self.weights = arrays.encode(rng.normal(size=shape), _pick(rng, floats))
-        self.state, self.slots = [self.weights], {}
+        self.state, self.slots = [], {}
         formats = [np.float32, BFLOAT16, np.uint8] if narrow else [np.float32]
         for name in RULES[rule].slots:
             self._add_slot(name, _pick(rng, formats))
@@ -288,7 +288,8 @@ class Case:
 
     @property
     def plan(self):
-        header = f"v1 variables={self.id_count} seed={self.seed} accumulate={self.micro_steps}"
+        header = f"v2 variables={self.id_count} seed={self.seed}"
+        header += " accumulate" * (self.micro_steps > 1)
         header += " zero_infs zero_nans" if self.cleans else ""
         return "\n".join([header, *(variable.line() for variable in self.variables)])
 
@@ -299,10 +300,11 @@ class Case:
             "average_weight": 1 if step == 1 else 0.25,
             "overwrite": step == self.overwrite_at,
         }
+        settings |= {"micro_steps": self.micro_steps, "stream": np.arange(self.id_count)}
         settings = self.settings | averaging | {"rate": RATE} | settings
         return arrays.Call(
             self.plan,
-            [array for variable in self.variables for array in variable.state],
+            [v.weights for v in self.variables] + [a for v in self.variables for a in v.state],
             [array for inputs, _ in drawn for array in inputs],
             arrays.common_settings(action, step, **settings) + self.rule.coefficients(step),
             self.misalign,
@@ -318,12 +320,12 @@ class Case:
 def plain_call(rule, slots=np.float32, floats=np.float32, extras=False, shapes=((5, 300),)):
     """An update of dense variables. `extras` gives them an accumulator and an average."""
     rng = np.random.default_rng(0)
-    lines = [f"v1 variables={len(shapes)} accumulate={1 + extras}"]
-    state, inputs = [], []
+    lines = [f"v2 variables={len(shapes)}" + " accumulate" * extras]
+    weights, state, inputs = [], [], []
     for index, shape in enumerate(shapes):
         factored = rule in FACTORED
         lines.append(f"{rule} id={index}" + " average" * extras + " axes=0x1" * factored)
-        state.append(arrays.encode(rng.normal(size=shape), floats))
+        weights.append(arrays.encode(rng.normal(size=shape), floats))
         runs = shape[0] if rule in ROWWISE else 1
         groups = runs * -(-math.prod(shape) // runs // 256)
         for name in RULES[rule].slots:
@@ -337,4 +339,4 @@ def plain_call(rule, slots=np.float32, floats=np.float32, extras=False, shapes=(
         state += [np.zeros(shape, np.float32), np.zeros(shape, floats)] * extras
         inputs.append(arrays.encode(rng.normal(size=shape), floats))
     settings = arrays.common_settings(rate=RATE) + RULES[rule].coefficients(1)
-    return arrays.Call("\n".join(lines), state, inputs, settings)
+    return arrays.Call("\n".join(lines), weights + state, inputs, settings)

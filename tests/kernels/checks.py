@@ -106,7 +106,7 @@ def lone_call(rule, size, slots, average):
         state.append(np.zeros(size, slots))
         state += [np.zeros(-(-size // 256), np.int16)] * (slots == np.uint8)
     state += [np.zeros(size, average)] if average else []
-    plan = f"v1 variables=1 seed=5\n{rule} id=0" + " average" * bool(average)
+    plan = f"v2 variables=1 seed=5\n{rule} id=0" + " average" * bool(average)
     settings = arrays.common_settings(rate=RATE, average_weight=0.25) + RULES[rule].coefficients(1)
     return arrays.Call(plan, state, [np.zeros(size, np.float32)], settings)
 
@@ -163,7 +163,7 @@ def call_with_ids(words, ids, order, rows=40, width=70):
     state = [np.zeros((rows, width), np.float32) for _ in range(1 + ("average" in words))]
     inputs = [np.ones((len(ids), width), np.float32), np.array(ids), np.array(order)]
     settings = [*arrays.common_settings(rate=1.0), 1.0]
-    return arrays.Call(f"v1 variables=1\nsgd id=0 sparse {words}", state, inputs, settings)
+    return arrays.Call(f"v2 variables=1\nsgd id=0 sparse {words}", state, inputs, settings)
 
 
 def gpu_adds_repeats(dtype, width, words=""):
@@ -172,7 +172,7 @@ def gpu_adds_repeats(dtype, width, words=""):
     ids = rng.permutation(np.repeat([0, 2, 3, 5, 6], [37, 8, 7, 16, 9]))
     order = np.argsort(ids, kind="stable")
     inputs = [arrays.encode(rng.normal(size=(len(ids), width)), dtype), ids[order], order]
-    plan = f"v1 variables=1\nsgd id=0 sparse {words}"
+    plan = f"v2 variables=1\nsgd id=0 sparse {words}"
     settings = [*arrays.common_settings(rate=1.0), 1.0]
     call = arrays.Call(plan, [np.zeros((7, width), np.float32)], inputs, settings)
     own = call.copy()

@@ -41,7 +41,7 @@ def test_many_strips_step_as_the_open_blocks_of_an_open_matrix(slots):
     def stepped(gate):
         state = [np.zeros((rows, cols), np.float32), np.zeros((rows, cols), slots)]
         state += [np.zeros(rows * 151, np.int16)] * (slots == np.uint8)
-        plan = f"v1 variables=1\nmomentum id=0 gate={height}x{width}"
+        plan = f"v2 variables=1\nmomentum id=0 gate={height}x{width}"
         settings = [*arrays.common_settings(), 0.9, -1, 1, 0]
         for _ in range(2):
             Cpu().run("apply", arrays.Call(plan, state, [gradient, gate], settings))

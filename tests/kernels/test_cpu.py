@@ -68,7 +68,7 @@ def test_a_variable_beyond_32_bit_offsets():
     places = [5, 2**31 - 1, 2**31, size - 1]
     gradient[places] = 1, 2, 3, 4
     settings = [*arrays.common_settings(rate=1.0), 1.0]
-    call = arrays.Call("v1 variables=1\nsgd id=0", [weights], [gradient], settings)
+    call = arrays.Call("v2 variables=1\nsgd id=0", [weights], [gradient], settings)
     for phase in ("measure", "apply"):
         assert Cpu(threads=2).run(phase, call)[0, arrays.SQUARES] == 30
     assert arrays.decode(weights[places]).tolist() == [-1, -2, -3, -4]

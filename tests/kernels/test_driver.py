@@ -39,7 +39,7 @@ def calls(name):
     return driver().emulated_calls(name.encode())
 
 def operands(count=1):
-    plan = "\\n".join([f"v1 variables={count}", *(f"sgd id={k}" for k in range(count))])
+    plan = "\\n".join([f"v2 variables={count}", *(f"sgd id={k}" for k in range(count))])
     settings = [np.array(x, np.float64) for x in [*arrays.common_settings(rate=1.0), 1.0]]
     weights = [np.zeros(5, np.float32) for _ in range(count)]
     return plan, weights, [np.ones(5, np.float32)] * count, settings

@@ -48,7 +48,7 @@ def test_repeats_of_an_id_give_the_same_bits_as_on_the_cpu(dtype, words):
 
 def test_more_variables_than_one_launch_of_the_totals_holds():
     count = 1300
-    plan = "\n".join([f"v1 variables={count}", *(f"sgd id={k}" for k in range(count))])
+    plan = "\n".join([f"v2 variables={count}", *(f"sgd id={k}" for k in range(count))])
     weights = [np.zeros(1, np.float32) for _ in range(count)]
     gradients = [np.full(1, k, np.float32) for k in range(count)]
     sums = Gpu().run("measure", arrays.Call(plan, weights, gradients, arrays.common_settings()))
@@ -57,7 +57,7 @@ def test_more_variables_than_one_launch_of_the_totals_holds():
 
 def test_more_chunks_than_a_block_has_threads():
     gradient = np.ones(130 * 16384 + 3, np.float16)
-    call = arrays.Call("v1 variables=1\nsgd id=0", [gradient], [gradient], arrays.common_settings())
+    call = arrays.Call("v2 variables=1\nsgd id=0", [gradient], [gradient], arrays.common_settings())
     assert Gpu().run("measure", call)[0, arrays.SQUARES] == gradient.size
 
 
@@ -78,7 +78,7 @@ class TestDlpack:
         def bind(weights, gradient, sums=None, **options):
             settings = [make(x, "float64") for x in [*arrays.common_settings(rate=1.0), 1.0]]
             sums = make([[0] * arrays.SUM_COUNT], "float64") if sums is None else sums
-            plan = "v1 variables=1\nsgd id=0"
+            plan = "v2 variables=1\nsgd id=0"
             operands = [weights], [gradient], settings, sums
             return tf_optim_kernels.cuda.bind_apply(plan, *operands, **options)
 

@@ -223,7 +223,7 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
         ratios = [moved[name] / moved["head/kernel"] for name in (table, matrix)]
         np.testing.assert_allclose(ratios, [0.8**3, 0.8**2], rtol=1e-3)
     elif path.stem == "transformer_base":
-        assert float(optimizer._rate_source()(8000)) == pytest.approx(2 / (512 * 8000) ** 0.5)
+        assert float(optimizer._lr_source()(8000)) == pytest.approx(2 / (512 * 8000) ** 0.5)
     elif path.stem == "low_memory":
         assert "int8" in row_of(summary, matrix)
         assert "bfloat16" in row_of(summary, table)
@@ -253,5 +253,5 @@ def test_overrides_replace_and_add_keys(front, keras, tmp_path):
         tf_optim.load_config(path, lr=0.1)
 
     source = {"optimizer": "SGD"}
-    assert float(tf_optim.load_config(path_or_dict=source, learning_rate=0.5).learning_rate) == 0.5
+    assert float(tf_optim.load_config(source=source, learning_rate=0.5).learning_rate) == 0.5
     assert source == {"optimizer": "SGD"}

@@ -46,12 +46,12 @@ def test_a_wrapper_goes_on(name, slot, hypers):
         tf_optim.from_keras(wrapper)
     for variable in switched.variables:
         wrapper.add_slot(variable, slot, variable if name == "Lookahead" else "zeros")
-    at_the_switch = [variable.numpy() for variable in switched.train(BATCHES[:3]).variables]
+    switched.train(BATCHES[:3])
     switched.optimizer = tf_optim.from_keras(wrapper, backend="native")
     assert_same_weights(switched.train(BATCHES[3:]).variables, unbroken.train(BATCHES).variables)
     if name == "SWA":  # not the zeros that Addons has before a snapshot
         switched.optimizer.assign_average_vars(switched.variables)
-        assert_same_weights(switched.variables, at_the_switch)
+        assert_same_weights(switched.variables, unbroken.variables)
 
 
 def test_a_multi_optimizer_goes_on():

@@ -193,7 +193,7 @@ def test_mlperf_lines_appear_only_when_asked_for(capsys):
     assert type(tf_optim.from_hparams("SGD", 0.1)) is tf_optim.SGD
     assert capsys.readouterr().out == ""
     tf_optim.from_hparams("SGD", 0.1, {"mlperf_mode": True, "optimizer_adam_beta1": 0.9})
-    line = r"^:::MLPv0\.5\.0 transformer \d+\.\d{9} \(.*test_hparams\.py:\d+\) (\w+): (.*)$"
+    line = r"^:::MLPv0\.5\.0 transformer \d+\.\d{9} \(\S+:\d+\) (\w+): (.*)$"
     assert re.findall(line, capsys.readouterr().out, re.M) == [
         ("opt_name", '"SGD"'),
         ("opt_hp_Adam_beta1", "0.9"),

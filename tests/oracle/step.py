@@ -99,8 +99,7 @@ class Parameter:
     constraint: object = None
     total: object = 0.0  # of the gradients since the last update
     listed: object = False  # the elements that those gradients reach
-    given: object = False  # whether the latest of them stands for all the rows that it reaches
-    zeros: object = False  # the elements that a sparse one has listed as 0
+    given: object = False  # the elements in the rows that those gradients list, lazy or not
     memory: dict = dataclasses.field(default_factory=dict)
     waits: bool = False  # whether there has been any
 
@@ -157,8 +156,8 @@ class Oracle:
             if self._skips([g for _, g, *_ in taken]):
                 self.skipped_steps += 1
                 return
-            for parameter, g, listed, given, zeros in taken:
-                parameter.given, parameter.zeros = given, parameter.zeros | zeros
+            for parameter, g, listed, given in taken:
+                parameter.given = parameter.given | given
                 parameter.total = parameter.total + g
                 parameter.listed = parameter.listed | listed
                 parameter.waits = True
@@ -180,13 +179,12 @@ class Oracle:
     def _condition(self, parameter, gradient):
         """Returns the dense gradient, zero in closed blocks, and the elements that it reaches."""
         o, shape = self.options, parameter.weights.shape
-        g, listed, zeros = np.zeros(shape), np.ones(shape, bool), np.zeros(shape, bool)
+        g, listed, given = np.zeros(shape), np.ones(shape, bool), np.ones(shape, bool)
         if isinstance(gradient, Rows):
             np.add.at(g, gradient.indices, np.asarray(gradient.values, np.float64))
-            np.logical_or.at(zeros, gradient.indices, np.asarray(gradient.values) == 0)
-            zeros &= g == 0  # in every repeat of the id
+            given[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
             if parameter.settings.get("lazy", o.lazy):
-                listed[np.setdiff1d(np.arange(len(g)), gradient.indices)] = False
+                listed &= given
         elif gradient is not None:
             g = np.array(gradient, np.float64)
         g = np.where((o.zero_infs & np.isinf(g)) | (o.zero_nans & np.isnan(g)), 0.0, g)
@@ -197,8 +195,7 @@ class Oracle:
         g = np.where(parameter.open, g, 0.0)
         scale = self._value(o.grad_scale) / (o.loss_scale_factor or 1.0)
         scale *= 1.0 if o.norm_scale is None else self._value(o.norm_scale)
-        given = not isinstance(gradient, Rows) or parameter.settings.get("lazy", o.lazy)
-        return g * scale, listed, given, zeros
+        return g * scale, listed, given
 
     def _skips(self, gradients):
         o = self.options
@@ -241,7 +238,7 @@ class Oracle:
                 rate,
                 scale,
                 mask,
-                np.asarray(parameter.given | parameter.zeros | (g != 0)),
+                np.asarray(parameter.given),
                 min(t / (self.options.warmup_steps or 1), 1.0),
                 own_decay if group_decay is None else group_decay,
                 group_decay,
@@ -252,7 +249,7 @@ class Oracle:
             if mask.size:
                 self._step(parameter, g, step, hyperparameters)
             parameter.total, parameter.listed, parameter.waits = 0.0, False, False
-            parameter.zeros = False
+            parameter.given = False
         self.iterations += 1
         self._micro_steps = 0
         if self.options.use_ema or self._pace:

@@ -42,7 +42,6 @@ def test_the_schedule(tmp_path, frequency, expected):
 @pytest.mark.parametrize("fields", [{}, {"mode": 1, "stdv_mul": 1.5, "bias_pad": -1}])
 def test_values_and_log_match_the_reference(tmp_path, backend, fields):
     path = tmp_path / "log"
-    path.write_text("an earlier run\n")
     spec = QuantizeSpec(logfile=path, **fields)
     quantizer, expected = Quantizer(spec, name="a/b", backend=backend), reference.Adaptive(spec)
     for x in drifting(30):

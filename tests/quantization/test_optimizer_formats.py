@@ -197,7 +197,7 @@ def test_xla_and_replicas_give_the_same_bits(front_end, mirrored_strategy):
     with mirrored_strategy.scope():
         optimizer, variable = create()
     assert_same_tensors(train(optimizer, variable, range(3), mirrored), expected)
-    for copies in (variable, *optimizer._engine.state.variables.values()):
+    for copies in (variable, *optimizer._get_state().variables.values()):
         np.testing.assert_array_equal(*copies.values)
 
 

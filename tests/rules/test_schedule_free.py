@@ -55,9 +55,11 @@ def test_a_second_fit_goes_on_as_if_the_first_had_not_ended(front_end, keras, op
         seen.append((bits(unbroken.weights), averages))
 
     models.fit(unbroken, epochs=2, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=look)])
+    # tf_keras does not tell an OptimizerV2 that `fit` ends.
+    callbacks = [front_end.callbacks.SwapEMAWeights()] * (front_end is tf_optim.legacy)
     for training, averages in seen:
-        assert bits(models.fit(stopped).weights) == averages != training
-    with stopped.optimizer.averaged_weights():
+        assert bits(models.fit(stopped, callbacks=callbacks).weights) == averages != training
+    with stopped.optimizer.averaged_weights(), unbroken.optimizer.averaged_weights():
         assert bits(stopped.weights) == bits(unbroken.weights)
 
 
@@ -67,6 +69,7 @@ def test_the_callback_validates_the_average_and_changes_no_step(front_end, keras
     callbacks = [front_end.callbacks.SwapEMAWeights(swap_on_epoch)]
     models.fit(swapping, epochs=2, callbacks=callbacks, validation_data=models.data())
     last = swapping.history.history["val_loss"][-1]
+    plain.optimizer.finalize_variable_values(plain.trainable_variables)
     assert bits(swapping.weights) == bits(plain.weights)
     assert last == pytest.approx(plain.evaluate(*models.data(), batch_size=8, verbose=0), rel=1e-6)
 

@@ -125,7 +125,7 @@ def test_renumbered_paths_suffice_for_an_optimizer_that_is_saved_alone(front_end
     assert moments(second, new) == moments(first, old)
 
 
-def test_weights_that_are_restored_after_the_optimizer_still_decide(front_end, tmp_path):
+def test_values_never_overrule_a_name(front_end, tmp_path):
     old, new = plain("a", "b"), plain("a", "b")
     first, second = front_end.Adam(), front_end.Adam()
     step(first, old)
@@ -133,7 +133,7 @@ def test_weights_that_are_restored_after_the_optimizer_still_decide(front_end, t
     path = tf.train.Checkpoint(optimizer=first).write(str(tmp_path / "run"))
     tf.train.Checkpoint(optimizer=second).read(path)
     new[0].assign(old[1]), new[1].assign(old[0])
-    assert moments(second, new) == moments(first, old[::-1])
+    assert moments(second, new) == moments(first, old)
 
 
 def test_a_configs_groups_follow_their_variables(front_end):
@@ -192,7 +192,7 @@ def test_a_wider_head_starts_afresh_and_the_body_goes_on(tmp_path):
     assert not np.any(model.optimizer.read_state(model.weights[2])["v"])
     assert fit(model).optimizer.iterations.numpy() == 4
     model.optimizer.reset_state("b/")
-    assert not model.optimizer._engine.archive.held
+    assert not model.optimizer._restore.pending
 
 
 @needs_keras3

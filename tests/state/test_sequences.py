@@ -22,6 +22,7 @@ NAMES = ["Variable", "Variable", "dense", "dense_1", "dense_2", "a", "b"]
 class Job:
     model: object
     optimizer: object
+    names: list
     steps: list  # that each variable's state should have seen
 
     @property
@@ -29,17 +30,17 @@ class Job:
         return self.model.own
 
 
-def new_job(front_end, keras, random, names=NAMES):
+def new_job(front_end, keras, random, names=None):
+    names = names or [str(name) for name in random.choice(NAMES, len(SHAPES))]
     model = keras.Model()
     optimizer = front_end.Adam(0.01, beta_1=0.5, use_ema=True)
     values = draw(int(random.integers(2**31)), SHAPES)
     is_keras3 = hasattr(keras, "Variable")
-    model.own = [
-        (keras if is_keras3 else tf).Variable(x, name=str(random.choice(names))) for x in values
-    ]
+    make = (keras if is_keras3 else tf).Variable
+    model.own = [make(x, name=name) for x, name in zip(values, names, strict=True)]
     model.built = True
     model.compile(optimizer, "mse")
-    return Job(model, optimizer, [0] * len(SHAPES))
+    return Job(model, optimizer, names, [0] * len(SHAPES))
 
 
 def some(random):
@@ -56,11 +57,9 @@ def check(job, chosen):
 
 
 def reload(job, front_end, keras, random, path):
-    """An optimizer that is saved without its weights cannot see through a name that is reused."""
+    """Only a checkpoint's links see through a name that goes to another variable."""
     kind = random.choice(["checkpoint", "weights", "apart", "backwards"])
-    names = (
-        NAMES if kind in ("checkpoint", "weights") else ["".join(random.choice(list("xyz"), 12))]
-    )
+    names = None if kind == "checkpoint" and not job.optimizer._restore.pending else job.names
     new = new_job(front_end, keras, random, names)
     new.steps, chosen = job.steps, some(random) if random.integers(2) else []
     new.optimizer.build([new.variables[k] for k in chosen])
@@ -86,6 +85,7 @@ def reload(job, front_end, keras, random, path):
 def test_no_variable_ever_holds_the_state_of_another(front_end, keras, seed, tmp_path):
     random = np.random.default_rng(seed)
     job = new_job(front_end, keras, random)
+    job.optimizer.build(job.variables)  # so that a file knows of all that share a name
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*restored in part")
         for turn in range(12):

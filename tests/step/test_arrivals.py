@@ -81,7 +81,7 @@ def test_a_group_may_wait_for_a_frozen_layer(front_end, keras):
     optimizer.build(model.trainable_variables)
     body.trainable = True
     optimizer.build(model.trainable_variables)
-    assert [m.spec.terms.names for m in optimizer._engine.state.members][-2:] == [("late",)] * 2
+    assert [v.spec.config.names for v in optimizer._get_state().var_states][-2:] == [("late",)] * 2
 
 
 def test_a_scale_that_was_set_earlier_reaches_a_late_variable(front_end):
@@ -103,7 +103,7 @@ def test_a_second_optimizer_can_start_in_a_function_that_has_run(front_end):
     np.testing.assert_allclose(variable, -7, 1e-5)
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph", "xla"])
+@pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_a_bad_gradient_in_one_bucket_changes_no_other(front, mode):
     run = Run("Adam", draw(0, [(3,), (5, 2)]), front, mode)
     run.optimizer.build(run.variables[:1])

@@ -100,7 +100,7 @@ def test_only_the_accumulator_changes_on_a_micro_step_and_nothing_on_a_skip(
         run.step(gradients)
         return {names[k].split("/")[-1].strip("_:0123") for k in changed(before, run.bits())}
 
-    assert names_changed_by(batches[2]) - {"marks"} == {"micro_step", "gradient_sum"}
+    assert names_changed_by(batches[2]) - {"marks", "listed_rows"} == {"micro_step", "gradient_sum"}
     assert names_changed_by(batches[3]) == {"skipped_steps"}
 
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import table, training
-from tests.harness import BACKENDS, FRONT_ENDS, Run, assert_same_update, changed
+from tests.harness import BACKENDS, FRONT_ENDS, Run, assert_same_update, bits, changed
 from tests.keras import subclasses
 
 MODES = ["eager", "graph", "xla"]
@@ -88,10 +88,13 @@ def test_loaded_micro_steps_are_not_forgotten(front, tmp_path):
     assert int(other.optimizer.iterations) == 1 and not changed(run.bits(), other.bits())
 
 
-def test_an_update_that_a_swap_would_undo_is_refused(front):
-    run = Run("SGD", table.weights(), front, use_ema=True, gradient_accumulation_steps=2)
-    optimizer = run.train(table.batches(3)).optimizer
-    with optimizer.averaged_weights(), pytest.raises(RuntimeError, match="would be lost"):
-        optimizer.flush()
-    optimizer.flush()
-    assert int(optimizer.iterations) == 2
+def test_it_goes_on_from_the_training_weights_while_the_average_is_in_the_model(front):
+    options = {"use_ema": True, "gradient_accumulation_steps": 2}
+    run, plain = (
+        Run("SGD", table.weights(), front, **options).train(table.batches(5)) for _ in "ab"
+    )
+    plain.optimizer.flush()
+    with run.optimizer.averaged_weights(), plain.optimizer.averaged_weights():
+        run.optimizer.flush()
+        assert not changed(bits(run.variables), bits(plain.variables))
+    assert int(run.optimizer.iterations) == 3 and not changed(run.bits(), plain.bits())

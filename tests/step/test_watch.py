@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_optim
 from tests import training
 from tests.harness import BACKENDS, Run, warnings_of
-from tf_optim._step import stats
+from tf_optim._state import stats
 
 WEIGHTS = {"good": np.ones(3, "float32"), "bad": np.ones((2, 2), "float32")}
 FINE = [np.float32([3, 0, 4]), np.full((2, 2), 0.5, "float32")]
@@ -47,8 +47,8 @@ def test_variables_that_share_a_path_are_told_apart():
 @pytest.mark.parametrize("mode", MODES)
 def test_a_loop_is_warned_once_for_each_streak(front, mode, monkeypatch):
     run, looks = Run("Adam", WEIGHTS, front, mode, skip_nonfinite=True), []
-    look = stats.Watch.look
-    monkeypatch.setattr(stats.Watch, "look", lambda self: looks.append(look(self)))
+    look = stats.GradientStats.warn_of_skips
+    monkeypatch.setattr(stats.GradientStats, "warn_of_skips", lambda self: looks.append(look(self)))
     with warnings_of("in a row") as texts:
         run.train([FINE] * 120)
         assert len(looks) == 2
@@ -82,7 +82,9 @@ def with_a_nan_gradient(keras, optimizer, **options):
 def test_fit_warns_by_its_end(front_end, keras, options):
     model = with_a_nan_gradient(keras, front_end.Adam(global_clipnorm=1.0), **options)
     with warnings_of("in a row") as texts:
-        assert np.isfinite(training.fit(model, 50)["loss"])
+        # tf_keras tells only a callback that `fit` ends.
+        callbacks = [front_end.callbacks.OptimizerLogger()] * (front_end is tf_optim.legacy)
+        assert np.isfinite(training.fit(model, 50, callbacks=callbacks)["loss"])
     assert len(texts) == 1 and "root/zero'." in texts[0]
 
 

@@ -1,10 +1,11 @@
 """What a backend is asked to do. cc/core/types.h has the native counterparts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import tensorflow as tf
 
+from tf_optim._base.frozen import FrozenDict
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.options import Options
 from tf_optim._rules.base import Rule
@@ -16,7 +17,7 @@ SQUARES, OVERFLOWS, CLIPPED_SQUARES, RULE_SUMS, SUM_COUNT = 0, 1, 2, 3, 6
 
 
 class Settings(NamedTuple):
-    """In the order of `SettingIndex`, and then those that a plan may add."""
+    """In the order of `SettingIndex`."""
 
     action: Scalar = UPDATE
     step: Scalar = 1.0
@@ -41,16 +42,12 @@ class SparseRows(NamedTuple):
 
 
 # A variable whose gradient is None is left alone. Under accumulation it has one of zeros, and takes
-# part if `Call.live` says so. Either way a backend leaves its average to the second stage.
+# part if `Call.live` says so. Either way a backend leaves its average to `post_update`.
 Gradient: TypeAlias = tf.Tensor | SparseRows | None
 
 
-class Plain(list[tf.Tensor]):
-    """Gradients that are all there, all dense, and each of its variable's dtype."""
-
-
 class Batch(NamedTuple):
-    """Members of one bucket, as one replica sees them."""
+    """Variables of one bucket, as one replica sees them."""
 
     var_states: Sequence[VariableState]
     size: int  # of the bucket, and so of each vector in a call
@@ -63,7 +60,10 @@ class Call(NamedTuple):
     settings: Settings
     coefficients: Any = ()  # the rule's named tuple
     live: Any = True  # or for each row, whether it has had a gradient since the latest update
-    post_updated: frozenset[int] = frozenset()  # rows whose average waits for the second stage
+    post_updated: frozenset[int] = frozenset()  # rows whose average waits for `post_update`
+    # By row: a uint8 for each of the variable's own rows, not 0 where it counts as listed.
+    row_masks: Mapping[int, tf.Tensor] = FrozenDict()
+    is_whole_function: bool = False  # see `StepInputs`
 
 
 class Runner(Protocol):

@@ -1,17 +1,25 @@
 """Chooses a backend for a bucket."""
 
+import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._backends import fallback
-from tf_optim._backends.call import Backend, Unsupported
+from tf_optim._backends import fallback, muon
+from tf_optim._backends.call import Backend, Batch, Runner, Unsupported
 from tf_optim._backends.native.backend import NativeBackend, device_type
 from tf_optim._backends.portable.backend import PortableBackend
 from tf_optim._base import compat
+from tf_optim._config.options import Options
+from tf_optim._rules.custom import CustomRule
+from tf_optim._state.bucket import Bucket, backend_dtype
+from tf_optim._state.spec import StateSpec
+from tf_optim._state.variable import VariableState
 
 NATIVE, PORTABLE = NativeBackend(), PortableBackend()
+_LATEST = "latest"
 _warned: set[str] = set()
 
 
@@ -58,14 +66,47 @@ def _warn(unsupported: Unsupported) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def warn_of_native_signatures() -> None:
-    """An export traces each `tf.function` again, but takes a concrete one as it is."""
-    for name, function in compat.signatures_being_saved().items():
-        callees = function.graph.as_graph_def().library.function
-        if any(node.op.startswith("TfOptim") for callee in callees for node in callee.node_def):
-            warnings.warn(
-                f"The signature '{name}' was traced before this export, so it holds tf_optim's "
-                "ops, and loads only where tf_optim is imported. For stock ops, pass the "
-                "`tf.function` itself, with an `input_signature`, in place of its concrete one.",
-                stacklevel=2,
-            )
+def for_variable(device: str, spec: StateSpec) -> Choice:
+    if isinstance(spec.config.rule, CustomRule):
+        return Choice(PORTABLE)
+    return choose(spec.config.options.backend, device, backend_dtype(spec))
+
+
+def batch_of(bucket: Bucket) -> Batch:
+    config = bucket.config
+    return Batch(bucket.var_states, bucket.size, config.rule, config.options, bucket.device)
+
+
+def runner_of(bucket: Bucket) -> Runner:
+    """For where this is called: XLA and an export may each need another backend."""
+    chosen, runner = _prepared(bucket, None, lambda: batch_of(bucket))
+    if not compat.in_export():
+        bucket.runners[_LATEST] = chosen
+    return runner
+
+
+def latest_for(bucket: Bucket) -> Choice:
+    """That of the bucket's latest step, or else of its first."""
+    own = bucket.local()
+    return own.runners.get(_LATEST) or for_variable(own.device, own.var_states[0].spec)
+
+
+def rule_runner_of(bucket: Bucket, var_state: VariableState) -> Runner:
+    """One that applies only the rule, to one variable."""
+
+    def batch() -> Batch:
+        spec = dataclasses.replace(var_state.spec, accumulates=False, average_dtype=None)
+        arrays = {name: var_state.arrays[name] for name in var_state.arrays.keys() & spec.arrays}
+        bare = dataclasses.replace(var_state, spec=spec, arrays=arrays)
+        options = Options(seed=bucket.config.options.seed)
+        return batch_of(bucket)._replace(var_states=[bare], options=options)
+
+    return _prepared(bucket, var_state.row, batch)[1]
+
+
+def _prepared(bucket: Bucket, row: int | None, batch: Callable[[], Batch]) -> tuple[Choice, Runner]:
+    key = row, compat.in_xla(), compat.in_export()
+    if key not in bucket.runners:
+        chosen = for_variable(bucket.device, bucket.var_states[0].spec)
+        bucket.runners[key] = chosen, muon.prepare(chosen.backend, batch())
+    return bucket.runners[key]

@@ -74,7 +74,7 @@ class FallbackRunner:
     def __init__(self, guard: FallbackBackend, batch: Batch) -> None:
         self._guard, self._batch = guard, batch
         self._runners: dict[str, Runner] = {}  # by the name of their backend
-        self._seen: set[tuple[int, tf.DType | None, bool, bool]] = set()
+        self._seen: set[tuple[int, tf.DType | None, bool, bool, bool]] = set()
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         return self._runner(gradients, call).measure(gradients, call)
@@ -90,12 +90,11 @@ class FallbackRunner:
             values = gradient.values if isinstance(gradient, SparseRows) else gradient
             dtype, sparse = None if values is None else values.dtype, values is not gradient
             averaged = AVERAGE in var_state.arrays and var_state.row not in call.post_updated
-            kind, spec = (var_state.row, dtype, sparse, averaged), var_state.spec
+            form = dtype, sparse, averaged, var_state.row in call.row_masks
+            kind, spec = (var_state.row, *form), var_state.spec
             if kind not in self._seen:
                 if 0 not in spec.shape and (dtype is not None or spec.accumulates):
-                    self._guard.check(
-                        kernel_self_test.KernelTest.like(spec, dtype, sparse, averaged)
-                    )
+                    self._guard.check(kernel_self_test.KernelTest.like(spec, *form))
                 self._seen.add(kind)
         return self._current()
 

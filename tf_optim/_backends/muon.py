@@ -24,8 +24,7 @@ from tf_optim._state.spec import AVERAGE
 from tf_optim._state.variable import VariableState
 
 _DESCENT = sgd.SGDRule(momentum=0.0, nesterov=False, rate_in_velocity=True)
-# Added to the direction of a live row, which the second call tells from an idle one by its zeros.
-_TRACE = 1e-30
+_ByRow = dict[int, tf.Tensor]
 
 
 def prepare(backend: Backend, batch: Batch) -> Runner:
@@ -41,7 +40,7 @@ def _for_momentum(var_state: VariableState) -> VariableState:
 
 
 def _for_descent(var_state: VariableState) -> VariableState:
-    changes = {"accumulates": False, "skip_zero_rows": var_state.spec.lazy, "qspecs": {}}
+    changes = {"accumulates": False, "skip_zero_rows": False, "qspecs": {}}
     spec = dataclasses.replace(var_state.spec, kernel=_DESCENT.kernel(()), **changes)  # type: ignore[arg-type]
     arrays = {name: array for name, array in var_state.arrays.items() if name == AVERAGE}
     return dataclasses.replace(var_state, spec=spec, arrays=arrays)
@@ -73,17 +72,18 @@ class MatrixRunner:
             unused = sgd.HeavyBall(0.0, 0.0, 0.0, 0.0)
             return self._momentum.apply(gradients, call._replace(coefficients=unused))
         with tf.control_dependencies(portable.check_inputs(self._batch, gradients)):
-            directions = self._directions(gradients, call)
+            directions, row_masks = self._directions(gradients, call)
         standing = call._replace(
             settings=settings._replace(learning_rate=0.0, weight_decay=0.0),
             coefficients=sgd.HeavyBall(c.momentum, 1.0, 0.0, 0.0),
         )
         # Until they are done, the directions hold the old momentum, which a write would copy.
-        with tf.control_dependencies(list(directions.values())):
+        with tf.control_dependencies([*directions.values(), *row_masks.values()]):
             sums = self._momentum.apply(gradients, standing)
         with tf.control_dependencies([sums]):
             given = [directions.get(var_state.row) for var_state in self._batch.var_states]
-            moved = self._descent.apply(given, self._descent_call(gradients, call))
+            descent = self._descent_call(gradients, call)._replace(row_masks=row_masks)
+            moved = self._descent.apply(given, descent)
         with tf.control_dependencies([moved]):
             return tf.identity(sums)
 
@@ -101,20 +101,27 @@ class MatrixRunner:
         )
         pairs = zip(self._batch.var_states, gradients, strict=True)
         missing = {var_state.row for var_state, gradient in pairs if gradient is None}
-        return Call(
-            settings, sgd.Plain(call.coefficients.learning_rate), True, call.post_updated | missing
+        return call._replace(
+            settings=settings,
+            coefficients=sgd.Plain(call.coefficients.learning_rate),
+            live=True,
+            post_updated=call.post_updated | missing,
         )
 
-    def _directions(self, gradients: Sequence[Gradient], call: Call) -> dict[int, tf.Tensor]:
-        """By row. The products are left out of a call that turns out to make no update."""
+    def _directions(self, gradients: Sequence[Gradient], call: Call) -> tuple[_ByRow, _ByRow]:
+        """The directions, and lazy variables' listed rows. A micro-step skips the products."""
         batch, action = self._batch, call.settings.action
         entries = portable.entries(batch, gradients)
+        lazy = [var_state for var_state, _ in entries if var_state.spec.lazy]
 
-        def computed() -> dict[int, tf.Tensor]:
-            return _orthogonalised([Work(*entry, batch, call) for entry in entries])
+        def computed() -> tuple[_ByRow, _ByRow]:
+            works = {entry[0].row: Work(*entry, batch, call) for entry in entries}
+            masks = {v.row: _row_mask(works[v.row]) for v in lazy}
+            return _orthogonalised(list(works.values())), masks
 
-        def unused() -> dict[int, tf.Tensor]:
-            return {m.row: tf.zeros(m.spec.shape, m.spec.compute_dtype) for m, _ in entries}
+        def unused() -> tuple[_ByRow, _ByRow]:
+            zeros = {v.row: tf.zeros(v.spec.shape, v.spec.compute_dtype) for v, _ in entries}
+            return zeros, {v.row: tf.zeros(v.spec.shape[:1], tf.uint8) for v in lazy}
 
         if isinstance(action, tf.Tensor) and batch.options.micro_steps > 1:
             return tf.cond(tf.equal(action, UPDATE), computed, unused)
@@ -154,8 +161,9 @@ def _widened(x: tf.Tensor, shape: muon.Matrices) -> tf.Tensor:
 
 def _restored(x: tf.Tensor, shape: muon.Matrices, work: Work) -> tf.Tensor:
     x = tf.linalg.matrix_transpose(x) if shape.rows > shape.columns else x
-    x = tf.reshape(x, work.spec.shape)
-    if not work.spec.lazy:
-        return x
-    x, live = x + _TRACE, work.by_row(work.live)
-    return x if live is None else tf.where(live, x, tf.zeros_like(x))
+    return tf.reshape(x, work.spec.shape)
+
+
+def _row_mask(work: Work) -> tf.Tensor:
+    listed = tf.ones(work.spec.shape[:1], tf.bool) if work.live is None else work.live
+    return tf.cast(listed, tf.uint8)

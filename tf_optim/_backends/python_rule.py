@@ -24,7 +24,6 @@ NAME = "hooks"
 class Hooks(Protocol):
     """A subclass's methods, in the same form for both front ends."""
 
-    overridden: Sequence[str]  # their names
     clips: bool  # whether `clip` takes the place of the step's own clipping
 
     def clip(self, pairs: Pairs) -> Pairs: ...

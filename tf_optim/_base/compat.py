@@ -6,23 +6,27 @@ that Keras documents for subclasses; `_keras/extension_points.py` lists those.
 """
 
 import contextlib
-import enum
 import inspect
 import itertools
 import posixpath
-import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute import distribute_lib, values_util
+from tensorflow.python.distribute import distribute_lib, input_lib, values, values_util
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import auto_control_deps
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.util import function_utils
 
 Trackable: Any = tf.__internal__.tracking.Trackable
+if TYPE_CHECKING:  # mypy accepts any attribute on a class with an untyped base
+    _BranchBase = object
+else:
+    _BranchBase = Trackable
 
 # Where code runs
 
@@ -39,23 +43,6 @@ def eager_mode() -> contextlib.AbstractContextManager:
 def in_export() -> bool:
     """Whether `tf.saved_model.save` is running."""
     return save_context.in_save_context()
-
-
-def signatures_being_saved() -> Mapping[str, Any]:
-    """During an export, its concrete functions by name, once it has worked them out."""
-    frame: Any = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_build_meta_graph_impl":
-        frame = frame.f_back
-    return frame.f_locals["signatures"] if frame and "signature_map" in frame.f_locals else {}
-
-
-def callers(depth: int) -> Iterator[tuple[str, Any]]:
-    """The name and the `self` of each function above the caller, nearest first. -1 is all."""
-    frame: Any = inspect.currentframe()
-    frame = frame.f_back.f_back
-    while frame is not None and depth:
-        yield frame.f_code.co_name, frame.f_locals.get("self")
-        frame, depth = frame.f_back, depth - 1
 
 
 @contextlib.contextmanager
@@ -85,6 +72,30 @@ def kinds_of(values: Sequence[Any]) -> tuple[list[Any], list[int]] | None:
     return [*map(EagerTensor._shape_tuple, values)], [*map(EagerTensor._datatype_enum, values)]
 
 
+def split_tensors(values: Sequence[Any]) -> tuple[list[tf.Tensor], list[Any]]:
+    """The eager tensors among `values`, and for each value something hashable that tells its kind.
+
+    That is a tensor's dtype, a float itself, and the identity of anything else.
+    """
+    dtype_of = EagerTensor._datatype_enum
+    kinds = [
+        dtype_of(x) if type(x) is EagerTensor else (x,) if type(x) is float else id(x)
+        for x in values
+    ]
+    return [x for x in values if type(x) is EagerTensor], kinds
+
+
+def unoptimized(function: Any) -> Callable[[Sequence[tf.Tensor]], None]:
+    """A cheap way to call a concrete function that has no results. Grappler does not rewrite it."""
+    captured, name = function.captured_inputs, function.name
+    attributes = "config_proto", function_utils.get_disabled_rewriter_config(), "executor_type", ""
+
+    def call(tensors: Sequence[tf.Tensor], keep_alive: Any = function) -> None:
+        execute.execute(name, 0, [*tensors, *captured], attributes, context.context())
+
+    return call
+
+
 def capture_at_each_call(
     key: int, handle: Callable[[], tf.Tensor]
 ) -> list[tuple[tf.Graph, tf.Tensor]]:
@@ -96,17 +107,22 @@ def capture_at_each_call(
     return [(graph, graph.capture(tensor)) for graph in graphs]
 
 
-def before_each_call(key: int, hook: Callable[[], None]) -> None:
+def before_each_call(key: Hashable, hook: Callable[[], None]) -> None:
     """Makes the function that is being traced run `hook` in Python wherever it is called."""
 
-    def no_tensors() -> list[tf.Tensor]:
+    with tf.init_scope():
+        unused = tf.constant(0.0)  # an export's signature counts on one tensor for each capture
+
+    def value() -> tf.Tensor:
         hook()
-        return []
+        return unused
 
-    _call_time_value(key, no_tensors, [])
+    _call_time_value(key, value, tf.TensorSpec([]))
 
 
-def _call_time_value(key: int, closure: Callable[[], Any], spec: Any) -> tuple[list[tf.Graph], Any]:
+def _call_time_value(
+    key: Hashable, closure: Callable[[], Any], spec: Any
+) -> tuple[list[tf.Graph], Any]:
     graphs = [tf.compat.v1.get_default_graph()]
     while graphs[0].is_control_flow_graph:  # which can only capture what its function has
         graphs.insert(0, graphs[0].outer_graph)
@@ -172,6 +188,47 @@ def updating_own_copy() -> Iterator[None]:
         distribute_lib._pop_per_thread_mode()
 
 
+def replica_id() -> int:
+    """Of the running replica, among those of this worker."""
+    return values_util.get_current_replica_id_as_int()
+
+
+DistributedDataset: Any = input_lib.DistributedDataset
+_PerReplica: Any = values.PerReplica
+_CompositeTensor: Any = tf.__internal__.CompositeTensor
+
+
+class LazyPerReplica(_PerReplica):
+    """A value for each replica, which `read` gives when they are first needed."""
+
+    def read(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def _values(self) -> tuple[Any, ...]:
+        return self.read()
+
+
+class IteratorStandIn(_CompositeTensor):
+    """Stands for a distributed iterator, which it becomes as the argument of a `tf.function`."""
+
+    _stock: Any
+
+    def stock(self) -> Any:
+        """The iterator, ready to be read."""
+        raise NotImplementedError
+
+    def get_next(self, name: str | None = None) -> Any:
+        return self.stock().get_next(name)
+
+    def get_next_as_optional(self) -> Any:
+        return self.stock().get_next_as_optional()
+
+    element_spec = property(lambda self: self._stock.element_spec)
+    _type_spec = property(lambda self: self._stock._type_spec)
+    _iterators = property(lambda self: self.stock()._iterators)
+
+
 def sharded(shards: Sequence[tf.Variable], name: str) -> Any:
     return tf.__internal__.distribute.ShardedVariable(list(shards), name=name)
 
@@ -183,7 +240,7 @@ def is_sharded(variable: Any) -> bool:
 # Checkpoints
 
 
-class Branch(Trackable):
+class Branch(_BranchBase):
     """An object in a checkpoint whose children are worked out whenever they are asked for."""
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
@@ -194,7 +251,7 @@ class Branch(Trackable):
         return children.get(name)
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        self._maybe_initialize_trackable()
+        Trackable._maybe_initialize_trackable(self)
         return self.checkpoint_children(save_type == "savedmodel")
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
@@ -210,7 +267,7 @@ class ExportedText(Trackable):
     """Saved as a `PythonState` is, which a SavedModel would warn of when saved and when loaded."""
 
     def __init__(self, write: Callable[[], str]) -> None:
-        self._write = write
+        self._write = tf.autograph.experimental.do_not_convert(write)
 
     def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
         return {"py_state": tf.constant(self._write())}
@@ -219,14 +276,18 @@ class ExportedText(Trackable):
         return tf.no_op()
 
 
-def names_being_restored() -> list[str]:
-    """From within `restored_child`, all the children that the checkpoint has at that place."""
-    frame: Any = inspect.currentframe()
-    while frame.f_code.co_name != "_queue_children_for_restoration":
-        frame = frame.f_back
-    return [
-        child.local_name for child in frame.f_locals["checkpoint_position"].object_proto.children
-    ]
+class RestoreProbe(Trackable):
+    """Takes the place of a saved variable, and calls `callback` after Python state is restored."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"VARIABLE_VALUE": tf.constant(0, tf.int64)}
+
+    def _restore_from_tensors(self, restored_tensors: Any) -> tf.Operation:
+        self._callback()
+        return tf.no_op()
 
 
 def tracked(trackable: Any) -> dict[str, Any]:
@@ -240,7 +301,7 @@ class Restore:
     It can be made once every object is bound, which holds when Python state is deserialized.
     """
 
-    def __init__(self, branch: Branch) -> None:
+    def __init__(self, branch: Any) -> None:
         position = next(itertools.chain(*branch._deferred_dependencies.values()))
         branch._deferred_dependencies.clear()
         checkpoint = position.checkpoint
@@ -289,19 +350,11 @@ def strategy_of(optimizer: Any) -> tf.distribute.Strategy | None:
     return optimizer._distribution_strategy
 
 
-def rate_as_given(optimizer: Any) -> Any:
+def learning_rate_as_given(optimizer: Any) -> Any:
     """Any Keras optimizer's schedule, where `learning_rate` may give only its present value."""
     if "_hyper" in vars(optimizer):
         return optimizer._hyper.get("learning_rate")
     return optimizer._learning_rate
-
-
-def is_part_of_an_optimizer(value: Any) -> bool:
-    """Whether it is a Keras optimizer, or one of the holders in which those list variables."""
-    names = {cls.__name__ for cls in type(value).__mro__}
-    return bool(
-        names & {"Optimizer", "OptimizerV2", "Tracker", "ListWrapper", "_DynamicLossScaleState"}
-    )
 
 
 def sublayers(layer: Any) -> list[Any]:
@@ -370,95 +423,52 @@ class Keras3Fields:
         return self.optimizer._var_key(variable)
 
 
-class Keras3Caller(enum.Enum):
-    """The places at which Keras 3 calls a strategy. A function's name, and that of its caller."""
+# Keras 3's trainer
 
-    INPUT = ("__init__",)
-    BUILD = ("_maybe_symbolic_build",)
-    STEP = ("one_step_on_data",)
-    LOGS = ("_reduce",)
-    LOSS_SCALER = ("_handle_cross_replica",)
-    LOSS = "scale_loss_for_distribution", "reduce_values"
-    ADDED_LOSS = ("scale_loss_for_distribution",)
-    OUTPUT_TRACKER = "unscale_loss_for_distribution", "call"
-    TRACKER = ("unscale_loss_for_distribution",)
+COMPILED_LOSS = "_compile_loss"
+ADDED_LOSS = "_aggregate_additional_loss"  # the method that scales each result of `add_loss`
 
 
-KERAS3_LOSS_CALLERS = {caller for caller in Keras3Caller if "scale_loss" in caller.value[0]}
-_KERAS3_CALLERS = {caller.value: caller for caller in Keras3Caller}
+@contextlib.contextmanager
+def compiled_losses_wrapped(model: Any, wrap: Callable[..., Any]) -> Iterator[None]:
+    """Replaces each loss that `compile` was given by `wrap(loss, is_logged=...)`."""
+    compiled = getattr(model, COMPILED_LOSS)
+
+    def replace(new: Callable[[Any], Any]) -> None:
+        if compiled is not None and compiled.built:
+            compiled._flat_losses = [x._replace(loss=new(x.loss)) for x in compiled._flat_losses]
+
+    def wrap_all() -> None:
+        replace(lambda loss: wrap(loss, is_logged=bool(compiled.metrics)))
+
+    def build(*args: Any) -> None:
+        type(compiled).build(compiled, *args)
+        wrap_all()
+
+    held = {} if compiled is None else vars(compiled)
+    held["build"] = build
+    wrap_all()
+    try:
+        yield
+    finally:
+        del held["build"]
+        replace(lambda loss: loss.__wrapped__)
 
 
-def keras3_caller(depth: int = 1) -> Keras3Caller | None:
-    """Which of those places is `depth` calls above the function that asks."""
-    frame: Any = sys._getframe(depth + 1)
-    if not frame.f_globals.get("__name__", "").startswith("keras.src."):
-        return None
-    names = frame.f_code.co_name, frame.f_back.f_code.co_name
-    return _KERAS3_CALLERS.get(names) or _KERAS3_CALLERS.get(names[:1])
+def mask_of(tensor: Any) -> Any:
+    return tensor._keras_mask if hasattr(tensor, "_keras_mask") else None
 
 
-def _calls_of(function: str) -> Iterator[Any]:
-    """The running calls of one of Keras 3's functions, from the nearest."""
-    frame: Any = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == function and frame.f_globals["__name__"].startswith("keras.src"):
-            yield frame
-        frame = frame.f_back
+def masked(tensor: tf.Tensor, mask: Any) -> tf.Tensor:
+    if mask is not None:
+        tensor._keras_mask = mask
+    return tensor
 
 
-def _frame_of(function: str) -> Any:
-    for frame in _calls_of(function):
-        return frame
-    raise RuntimeError(f"This can only run within Keras 3's `{function}`.")
-
-
-def keras3_is_building() -> bool:
-    return any(_calls_of(*Keras3Caller.BUILD.value))
-
-
-def keras3_steps_per_execution() -> int:
-    """Below `Keras3Caller.INPUT`."""
-    return _frame_of("__init__").f_locals["self"].steps_per_execution
-
-
-def keras3_loss_divisor() -> tf.Tensor | None:
-    """Below `Keras3Caller.LOSS`, what the mean is over, unless that follows the batch's size."""
-    frame = _frame_of("reduce_values")
-    own, outer = frame.f_locals, frame.f_back
-    if own["reduction"] == "mean_with_sample_weight":
-        return own["divisor"]
-    mask = outer.f_locals["mask"] if outer.f_code.co_name == "reduce_weighted_values" else None
-    return None if mask is None else tf.reduce_sum(tf.cast(mask, tf.float64))
-
-
-class Keras3Fit:
-    """The `fit` that is calling a callback."""
-
-    def __init__(self, model: Any) -> None:
-        held = _frame_of("fit").f_locals
-        self._model, self._epochs = model, held["epoch_iterator"]
-        self.initial_epoch: int = held["initial_epoch"]
-        self.callbacks: list[Any] = held["callbacks"].callbacks
-
-    @property
-    def epochs_are_whole_passes(self) -> bool:
-        """Whether each starts the input again, and ends after a known number of batches."""
-        return not self._epochs.steps_per_epoch and self._epochs.num_batches is not None
-
-    @contextlib.contextmanager
-    def next_epoch(self) -> Iterator[Iterator[Any]]:
-        """Gives the input's iterator once for each execution. StopIteration ends the context."""
-        with self._epochs.catch_stop_iteration():
-            yield (step[-1] for step in self._epochs)
-
-    def build(self) -> None:
-        """Without a strategy, `fit` leaves the optimizer and the metrics to its first step."""
-        if self._model._distribute_strategy is None:
-            self._model._symbolic_build(data_batch=self._epochs._get_iterator().element_spec)
-
-    def start_at(self, epoch: int | None) -> None:
-        """It holds for every later `fit` too, until it is None again."""
-        self._model._initial_epoch = epoch
+def build_for_training(model: Any, batch_spec: Any) -> None:
+    """Without a strategy, `fit` leaves the optimizer and the metrics to its first step."""
+    if model._distribute_strategy is None:
+        model._symbolic_build(data_batch=batch_spec)
 
 
 class V2Fields:

@@ -6,7 +6,7 @@ communication.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,11 +35,22 @@ def on_each(variable: tf.Variable, work: Callable[[], None]) -> None:
 
 
 class Unanimous:
-    """A strategy that gives Keras 3's LossScaleOptimizer every replica's verdict as the first's."""
+    """A strategy that can make Keras 3's LossScaleOptimizer see every replica's overflow."""
+
+    agrees_on_overflow = False
+
+    @contextlib.contextmanager
+    def agreeing_on_overflow(self) -> Iterator[None]:
+        self.agrees_on_overflow = True
+        try:
+            yield
+        finally:
+            self.agrees_on_overflow = False
 
 
 def first_speaks_for_all() -> bool:
-    return count() == 1 or isinstance(tf.distribute.get_strategy(), Unanimous)
+    strategy = tf.distribute.get_strategy()
+    return count() == 1 or (isinstance(strategy, Unanimous) and strategy.agrees_on_overflow)
 
 
 def scope_of(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -93,22 +104,30 @@ def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:
     return tf.distribute.get_strategy().extended.colocate_vars_with(variable)
 
 
+def total(values: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Sums each value over the replicas, also if they all hold the same tensor."""
+    return combine([tf.identity(value) for value in values], [False] * len(values))
+
+
 def combine(gradients: list[Any], take_largest: Sequence[bool]) -> list[Any]:
-    """Sums each gradient over the replicas, or takes its elementwise maximum."""
+    """Sums each gradient over the replicas, or takes its elementwise maximum.
+
+    As in stock Keras, a tensor that was made outside `strategy.run` counts once.
+    """
     if count() == 1:
         return gradients
     context = tf.distribute.get_replica_context()
-    combined = list(gradients)
+    combined, is_alone = list(gradients), len(context.strategy.extended.worker_devices) == 1
     by_dtype: dict[tf.DType, dict[int, Any]] = {}
     for k, (gradient, largest) in enumerate(zip(gradients, take_largest, strict=True)):
         if largest:
             combined[k] = tf.reduce_max(context.all_gather(gradient[None], 0), 0)
         else:  # a traced sum joins its terms into one tensor
-            # TensorFlow would count a tensor that all replicas share only once.
-            by_dtype.setdefault(gradient.dtype, {})[k] = tf.identity(gradient)
+            placed = tf.identity(gradient) if is_alone else gradient  # a collective needs a device
+            by_dtype.setdefault(gradient.dtype, {})[k] = placed
     for terms in by_dtype.values():
-        for k, total in zip(terms, context.all_reduce("sum", [*terms.values()]), strict=True):
-            combined[k] = total
+        for k, summed in zip(terms, context.all_reduce("sum", [*terms.values()]), strict=True):
+            combined[k] = summed
     return combined
 
 

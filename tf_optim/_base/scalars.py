@@ -1,7 +1,6 @@
-"""Per-step scalars: numbers where they are known, and float64 tensors where not.
+"""The scalars of a step: float64 tensors, or Python and NumPy numbers where they are constants.
 
-They are known if they are fixed, and in an eager step if they lie in this process's main memory.
-NumPy then takes a microsecond for what an eager op takes tens of.
+These helpers fold constants, so that a setting that is off adds no op to the step.
 """
 
 import functools
@@ -22,10 +21,6 @@ def is_schedule(value: object) -> bool:
     return any(cls.__name__ == "LearningRateSchedule" for cls in type(value).__mro__)
 
 
-def is_local_cpu(device: str) -> bool:
-    return device.startswith("/job:localhost/") and "CPU" in device
-
-
 def read(value: Any) -> Scalar:
     """The current value of a number, tensor, variable or function without arguments."""
     if views.is_variable(value):
@@ -34,8 +29,6 @@ def read(value: Any) -> Scalar:
         return read(value())
     if checks.is_number(value):
         return float(value)
-    if isinstance(value, tf.Tensor) and tf.executing_eagerly() and is_local_cpu(value.device):
-        return value.numpy().astype(np.float64)
     return tf.cast(value, tf.float64)
 
 

@@ -29,6 +29,11 @@ def key_of(variable: Any) -> str:
     return compat.unique_key(unwrap(variable))
 
 
+def is_frozen(variable: Any) -> bool:
+    """Only a Keras 3 variable follows its layer's `trainable`."""
+    return is_keras3_variable(variable) and not variable.trainable
+
+
 def is_mirrored(variable: tf.Variable) -> bool:
     return isinstance(variable, tf.distribute.DistributedValues)
 
@@ -41,6 +46,16 @@ def local(variable: tf.Variable) -> tf.Variable:
     if hasattr(type(variable), "get"):  # the one copy that central storage shares
         return variable.get()
     return variable
+
+
+def stored_value(variable: tf.Variable) -> tf.Tensor:
+    """This replica's or the first one's, and never cast by tf_keras's mixed precision."""
+    held = local(variable)
+    held = held.values[0] if is_mirrored(held) else held
+    dtype = held.true_dtype if hasattr(type(held), "true_dtype") else held.dtype
+    with tf.device(held.device):
+        tf.raw_ops.DisableCopyOnRead(resource=held.handle)  # after a gather, a read would copy
+        return tf.raw_ops.ReadVariableOp(resource=held.handle, dtype=dtype)
 
 
 def as_pairs(values: tf.Tensor) -> tf.Tensor:

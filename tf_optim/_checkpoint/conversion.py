@@ -6,15 +6,15 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tf_optim._checkpoint.snapshot import Record
+from tf_optim._rules.base import COLUMN_MOMENT, ROW_MOMENT
 from tf_optim._state import counters, storage
 from tf_optim._state.geometry import Geometry
 from tf_optim._state.spec import (
     AVERAGE,
-    COLUMN_MOMENT,
     GATE,
     GRADIENT_SUM,
+    LISTED_ROWS,
     MARKS,
-    ROW_MOMENT,
     StateSpec,
     ranges_of,
 )
@@ -60,7 +60,7 @@ def fit(record: Record, spec: StateSpec, family: str | None, lenient: bool) -> F
         name
         for name in saved
         if resumes and not lenient and name not in names
-        if not name.endswith(("_ranges", MARKS)) and not name.startswith(EXTRA)
+        if not name.endswith(("_ranges", MARKS, LISTED_ROWS)) and not name.startswith(EXTRA)
         if name != GRADIENT_SUM or record.entries.get(counters.MARKS)
     ]
     return Fit(resumes, names, entries, dropped)
@@ -87,9 +87,10 @@ def convert(record: Record, spec: StateSpec, names: list[str]) -> dict[str, tf.T
             decoded = tf.cast(storage.decode_slot(saved, slots[name], geometry), spec.compute_dtype)
             decoded = _in_shape(decoded, spec.arrays[name].shape)
             values |= storage.encode_slot(decoded, slots[name], spec, storage.nearest(spec))
-    if MARKS in spec.arrays and MARKS not in values and GRADIENT_SUM in values:
-        rows = tf.reshape(values[GRADIENT_SUM] != 0, [spec.shape[0], -1])
-        values[MARKS] = tf.cast(tf.reduce_any(rows, 1), tf.uint8)
+    for name in (spec.arrays.keys() & {MARKS, LISTED_ROWS}) - values.keys():
+        if GRADIENT_SUM in values:  # saved without the rows that it holds
+            rows = tf.reshape(tf.not_equal(values[GRADIENT_SUM], 0), [spec.shape[0], -1])
+            values[name] = tf.cast(tf.reduce_any(rows, 1), tf.uint8)
     return values
 
 

@@ -1,204 +1,238 @@
-"""Decides which variable something that was saved belongs to.
+"""Decides, by their names, which variable something that was saved belongs to.
 
-No one key is enough, so the evidence is taken from the strongest to the weakest: a link to the
-variable itself, a fingerprint of its values, its path, and its path with other numbers in it.
-Whatever could belong to either of two variables is paired with neither.
+A path and a shape decide. Keras numbers its automatic names anew in each model, so paths that
+differ only by those numbers are paired where the whole list agrees. Values only break a tie that
+the names leave open. Whatever could still belong to either of two variables goes to neither.
 """
 
 import collections
 import re
-import uuid
-import zlib
-from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-import tensorflow as tf
+from tf_optim._checkpoint.identity import VariableId
 
-from tf_optim._base import views
-
-_SAMPLES = 64
-_PROCESS = uuid.uuid4().hex
-_BLANK = "="  # starts the fingerprint of zeros or ones, which many variables start with
-
-
-class VariableId(NamedTuple):
-    """A part that is None is unknown."""
-
-    path: str | None
-    shape: tuple[int, ...] | None
-    fingerprint: str | None = None  # "<dtype>:<hash>"
-    key: str | None = None  # of the living variable; never saved
-
-    def as_json(self) -> dict[str, Any]:
-        shape = None if self.shape is None else list(self.shape)
-        return {"path": self.path, "shape": shape, "fingerprint": self.fingerprint}
-
-    @classmethod
-    def from_json(cls, entry: Any) -> "VariableId":
-        path, shape, fingerprint = entry.get("path"), entry["shape"], entry.get("fingerprint")
-        if not all(isinstance(text, str | None) for text in (path, fingerprint)):
-            raise TypeError(f"a path or fingerprint is not text: {entry!r:.200}")
-        return cls(path, None if shape is None else tuple(map(int, shape)), fingerprint)
-
-
-def identify(variable: Any) -> VariableId:
-    shape = tuple(variable.shape)
-    return VariableId(
-        views.path_of(variable), shape, _fingerprint(variable), views.key_of(variable)
-    )
-
-
-def lasting_key(variable: Any) -> str:
-    """A key that can be pickled. In another process it means nothing."""
-    return _PROCESS + views.key_of(variable)
-
-
-def in_this_process(identity: VariableId) -> VariableId:
-    key = identity.key or ""
-    return identity._replace(key=key.removeprefix(_PROCESS) if key.startswith(_PROCESS) else None)
-
-
-def _fingerprint(variable: Any) -> str | None:
-    """A hash of a few evenly spread elements, or None if the variable has no value yet."""
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        return None
-    with tf.init_scope():
-        held = views.local(views.unwrap(variable))
-        held = held.values[0] if views.is_mirrored(held) else held
-        size = held.shape.num_elements()
-        # An odd stride visits different columns of a table.
-        stride = max(size // _SAMPLES, 1) | 1
-        try:
-            with tf.device(held.device):
-                # After a gather, a plain read would copy the whole variable.
-                tf.raw_ops.DisableCopyOnRead(resource=held.handle)
-                values = tf.raw_ops.ReadVariableOp(resource=held.handle, dtype=_stored_dtype(held))
-                flat = tf.raw_ops.Reshape(tensor=values, shape=[size])
-                sample = tf.raw_ops.StridedSlice(
-                    input=flat, begin=[0], end=[size], strides=[stride]
-                )
-                sample = sample.numpy()
-        except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
-            return None
-    is_blank = bool(np.all(sample == 0) or np.all(sample == 1))
-    return f"{sample.dtype.name}:{_BLANK * is_blank}{zlib.crc32(sample.tobytes()):08x}"
-
-
-def _stored_dtype(variable: tf.Variable) -> tf.DType:
-    """Under tf_keras's mixed precision, `dtype` may be the one that reads are cast to."""
-    return variable.true_dtype if hasattr(type(variable), "true_dtype") else variable.dtype
+_LEAST_AGREEMENT = 0.85  # of the signs of weights that are taken for the saved ones
+_Class = tuple[list[int], list[int]]  # positions among the saved, and among the current
 
 
 class Evidence(NamedTuple):
-    """How far the weaker kinds of evidence can be trusted."""
-
-    # The variables hold the values that they were saved with, so another fingerprint rules one out.
-    values_loaded: bool = False
-    # Paths may differ by their numbers, as `dense_3` becomes `dense_7` in another process.
-    renumbered: bool = False
-    # The list is probably the same, so its order decides between equal or overlapping paths.
-    same_list: bool = False
+    whole_list: bool = False  # the current variables are the first that the saved ones meet
+    by_values: bool = False  # values may pair different paths, which is never so for settings
+    weights_loaded: bool = False  # the weights came from the same file
+    same_order: bool = False  # equal paths are in their saved order
 
 
 class Pairing(NamedTuple):
     pairs: dict[int, int]  # position among the current -> position among the saved
     ambiguous: set[int]  # current ones that something saved might have belonged to
-    certain: bool  # whether links and fingerprints account for everything that could be paired
-    values_loaded: bool
+    renumbering: "Renumbering"
+
+
+def _numbered_parts(path: str) -> list[tuple[str, int]]:
+    """ "a_2/b" has the parts ("a", 2) and ("a/b", 0)."""
+    parts, stem = [], ""
+    for part in path.split("/"):
+        number = re.search(r"_(\d{1,9})$", part)
+        stem += "/" + (part[: number.start()] if number else part)
+        parts.append((stem, int(number[1]) if number else 0))
+    return parts
+
+
+class Renumbering:
+    """By how much the numbers of automatic names have moved, as far as earlier pairs show."""
+
+    def __init__(self, offsets: dict[str, frozenset[int]] | None = None) -> None:
+        self._offsets = offsets or {}
+
+    def with_pairs(self, paths: Iterable[tuple[str, str]]) -> "Renumbering":
+        offsets = dict(self._offsets)
+        for old, new in (map(_numbered_parts, pair) for pair in paths):
+            if old[-1][0] == new[-1][0]:
+                for (stem, before), (_, now) in zip(old, new, strict=True):
+                    offsets[stem] = offsets.get(stem, frozenset()) | {now - before}
+        return Renumbering(offsets)
+
+    @property
+    def has_moved(self) -> bool:
+        return any(any(offsets) for offsets in self._offsets.values())
+
+    def now(self, path: str) -> tuple[tuple[str, int], ...] | None:
+        """The parts of a saved path in the present model, if every layer's offset is known."""
+        *layers, leaf = _numbered_parts(path)
+        offsets = [self._offsets.get(stem, frozenset()) for stem, _ in layers]
+        if not layers or any(len(each) != 1 for each in offsets):
+            return None
+        pairs = zip(layers, offsets, strict=True)
+        return (*((stem, number + min(each)) for (stem, number), each in pairs), leaf)
+
+    def present_path(self, path: str | None) -> str | None:
+        parts = self.now(path) if path and self.has_moved else None
+        names = (stem.rpartition("/")[2] + f"_{n}" * (n != 0) for stem, n in parts or ())
+        return "/".join(names) or path
 
 
 def pair(
     saved: Sequence[VariableId],
     current: Sequence[VariableId],
     evidence: Evidence,
-    *,
-    values_were_saved: bool = False,
-    linked_only: Collection[str] = (),
+    renumbering: Renumbering,
 ) -> Pairing:
-    """Pairs what was saved with the current variables.
+    return _Matcher(saved, current, evidence, renumbering).run()
 
-    `values_were_saved` says that the weights are in the same file. `linked_only` has the keys of
-    variables that a checkpoint restores. It links those that had state, so paths do not count.
-    """
-    pairs: dict[int, int] = {}
-    keys = {identity.key: k for k, identity in enumerate(current)}
-    for j, identity in enumerate(saved):
-        k = keys.get(identity.key) if identity.key else None
-        if k is not None and identity.shape in (None, current[k].shape):
-            pairs[k] = j
 
-    def classes(
-        key: Callable[[VariableId], Hashable], barred: Collection[str] = ()
-    ) -> list[tuple[list[int], list[int]]]:
-        """The unpaired, saved and current, that have the same key."""
-        found: dict[Hashable, tuple[list[int], list[int]]] = collections.defaultdict(
-            lambda: ([], [])
+class _Matcher:
+    def __init__(
+        self,
+        saved: Sequence[VariableId],
+        current: Sequence[VariableId],
+        evidence: Evidence,
+        renumbering: Renumbering,
+    ) -> None:
+        self._saved, self._current = saved, current
+        self._evidence, self._renumbering = evidence, renumbering
+        self._old_paths = [identity.path or "" for identity in saved]
+        self._new_paths = [identity.path or "" for identity in current]
+        self._old, self._new = (
+            [tuple(_numbered_parts(path)) for path in paths]
+            for paths in (self._old_paths, self._new_paths)
         )
-        used = set(pairs.values())
-        for j, identity in enumerate(saved):
-            if j not in used and identity.path is not None and identity.key not in linked_only:
-                found[key(identity)][0].append(j)
-        for k, identity in enumerate(current):
-            if k not in pairs and identity.key not in barred:
-                found[key(identity)][1].append(k)
+        self._certain: set[int] = set()  # saved ones whose present path is known, and in `_old`
+        self._pairs: dict[int, int] = {}
+        self._rename()
+
+    def run(self) -> Pairing:
+        self._add(self._by_name())
+        if self._evidence.by_values:
+            self._add(self._by_values())
+        self._add(self._by_order())
+        self._add(self._by_equal_paths())
+        self._add(self._renamed())
+        by_path = self._classes(lambda parts, identity: (parts, identity.shape))
+        ambiguous = {k for _, new in by_path + self._open_classes() for k in new}
+        return Pairing(self._pairs, ambiguous, self._renumbering)
+
+    def _add(self, found: dict[int, int]) -> None:
+        """Each new pair may show how other names have moved."""
+        while found:
+            self._pairs |= found
+            paths = ((self._old_paths[j], self._new_paths[k]) for k, j in found.items())
+            self._renumbering = self._renumbering.with_pairs(paths)
+            self._rename()
+            found = self._by_name()
+
+    def _rename(self) -> None:
+        for j, path in enumerate(self._old_paths):
+            parts = self._renumbering.now(path)
+            self._old[j] = parts or tuple(_numbered_parts(path))
+            (self._certain.add if parts else self._certain.discard)(j)
+
+    def _classes(
+        self, key: Callable[[tuple[tuple[str, int], ...], VariableId], Hashable], open: bool = False
+    ) -> list[_Class]:
+        """The unpaired that have the same key, where there are both saved and current ones."""
+        found: dict[Hashable, _Class] = collections.defaultdict(lambda: ([], []))
+        excluded = {*self._pairs.values(), *(self._certain if open else ())}
+        for j, identity in enumerate(self._saved):
+            if j not in excluded and identity.path is not None:
+                found[key(self._old[j], identity)][0].append(j)
+        for k, identity in enumerate(self._current):
+            if k not in self._pairs:
+                found[key(self._new[k], identity)][1].append(k)
         return [both for both in found.values() if all(both)]
 
-    linked, ambiguous = len(pairs), set()
-    for old, new in classes(lambda i: (i.shape, i.fingerprint)):
-        fingerprint = saved[old[0]].fingerprint
-        if fingerprint and _BLANK not in fingerprint:
-            pairs |= {new[0]: old[0]} if len(old) == len(new) == 1 else {}
-            ambiguous |= set(new)
-    seen = len(pairs) > linked  # so the weights have arrived
-    # Otherwise one match may be a weight that never moved, in a model that is merely built alike.
-    paths = [collections.Counter(identity.path for identity in side) for side in (saved, current)]
-    strict = evidence.values_loaded or (seen and (values_were_saved or paths[0] != paths[1]))
-    if seen and not strict and not evidence.same_list:
-        evidence = evidence._replace(renumbered=False)
-    certain = not classes(lambda i: i.shape)
+    def _open_classes(self) -> list[_Class]:
+        """Those whose paths may differ by their numbers."""
+        return self._classes(lambda parts, identity: (parts[-1][0], identity.shape), open=True)
 
-    # Values cannot be compared across dtypes.
-    dtypes = {i.fingerprint.split(":")[0] for i in (*saved, *current) if i.fingerprint}
-    comparable = {d for d in dtypes if all(_has_dtype(side, d) for side in (saved, current))}
+    def _by_name(self) -> dict[int, int]:
+        # Where each side has numbers that the other lacks, equal paths may be chance.
+        doubtful: set[int] = set()
+        for old, new in self._open_classes():
+            before, now = {self._old[j] for j in old}, {self._new[k] for k in new}
+            if not (before <= now or now <= before):
+                doubtful.update(old)
+        classes = self._classes(lambda parts, identity: (parts, identity.shape))
+        classes = [(old, new) for old, new in classes if old[0] not in doubtful]
+        found = {new[0]: old[0] for old, new in classes if len(old) == len(new) == 1}
+        return found | self._among_equal_paths([c for c in classes if len(c[0] + c[1]) > 2])
 
-    def kind(identity: VariableId) -> Hashable:
-        known = strict and identity.fingerprint and identity.fingerprint.split(":")[0] in comparable
-        return _stem(identity.path or ""), identity.shape, identity.fingerprint if known else None
+    def _among_equal_paths(self, classes: list[_Class]) -> dict[int, int]:
+        """By values; then next to a pair, as a bias is to its kernel; then in their order."""
+        found = {k: j for old, new in classes for k, j in self._equal_values(old, new)}
+        class_of = {k: set(old) for old, new in classes for k in new}
+        used, anchors = set(found.values()), list((self._pairs | found).items())
+        for k, j in anchors:
+            for step in (-1, 1):
+                if k + step not in found and j + step in class_of.get(k + step, set()) - used:
+                    found[k + step] = j + step
+                    used.add(j + step)
+                    anchors.append((k + step, j + step))
+        if self._evidence.same_order and not found:
+            found = {
+                k: j for o, n in classes if len(o) == len(n) for k, j in zip(n, o, strict=True)
+            }
+        return found
 
-    for old, new in classes(kind, barred=linked_only):
-        found = _by_path({j: saved[j] for j in old}, {k: current[k] for k in new}, evidence)
-        pairs |= found
-        if len(found) < min(len(old), len(new)):
-            ambiguous |= set(new)
-    return Pairing(pairs, ambiguous - pairs.keys(), certain, strict)
+    def _equal_values(self, old: list[int], new: list[int]) -> Iterator[tuple[int, int]]:
+        sides: dict[str | None, _Class] = collections.defaultdict(lambda: ([], []))
+        for j in old:
+            if self._saved[j].has_distinct_values:
+                sides[self._saved[j].fingerprint][0].append(j)
+        for k in new:
+            sides[self._current[k].fingerprint][1].append(k)
+        return (
+            (now[0], before[0]) for before, now in sides.values() if len(before) == len(now) == 1
+        )
 
+    def _by_values(self) -> dict[int, int]:
+        return {k: j for old, new in self._open_classes() for k, j in self._equal_values(old, new)}
 
-def _has_dtype(identities: Sequence[VariableId], dtype: str) -> bool:
-    return any((i.fingerprint or "").startswith(f"{dtype}:") for i in identities)
+    def _by_order(self) -> dict[int, int]:
+        """Renumbered paths, where each class has as many saved as current."""
+        classes = self._open_classes()
+        if not (self._evidence.whole_list or self._renumbering.has_moved):
+            return {}
+        found: dict[int, int] = {}
+        for old, new in classes:
+            is_ordered = self._evidence.same_order or len({self._old[j] for j in old}) == len(old)
+            if len(old) != len(new) or not is_ordered:
+                return {}
+            ranked = sorted(new, key=self._new.__getitem__), sorted(old, key=self._old.__getitem__)
+            found |= dict(zip(*ranked, strict=True))
+        return {} if self._are_other_weights(found) else found
 
+    def _by_equal_paths(self) -> dict[int, int]:
+        """The numbers have not moved after all: some layers were frozen, and others unfrozen."""
+        classes = self._classes(lambda parts, identity: (parts, identity.shape))
+        found = {new[0]: old[0] for old, new in classes if len(old) == len(new) == 1}
+        return {} if self._are_other_weights(found) else found
 
-def _stem(path: str) -> str:
-    return re.sub(r"_\d+(?=/|$)", "", path)
+    def _renamed(self) -> dict[int, int]:
+        """Names say nothing of what is left, but it is the same list of weights."""
+        used = set(self._pairs.values())
+        old = [j for j in range(len(self._saved)) if j not in used and not self._saved[j].key]
+        new = [k for k in range(len(self._current)) if k not in self._pairs]
+        before = [(self._saved[j].shape, self._saved[j].fingerprint) for j in old]
+        now = [(self._current[k].shape, self._current[k].fingerprint) for k in new]
+        is_known = any(self._saved[j].has_distinct_values for j in old)
+        if not (self._evidence.whole_list and self._evidence.by_values and is_known):
+            return {}
+        if collections.Counter(before) != collections.Counter(now):
+            return {}
+        told = [self._saved[j].fingerprint for j in old if self._saved[j].has_distinct_values]
+        is_ordered = before == now and (self._evidence.same_order or len(set(told)) == len(told))
+        return dict(zip(new, old, strict=True) if is_ordered else self._equal_values(old, new))
 
-
-def _numbers(path: str | None) -> list[int]:
-    found = (re.search(r"_(\d+)$", part) for part in (path or "").split("/"))
-    return [int(number[1]) if number else 0 for number in found]
-
-
-def _by_path(
-    old: dict[int, VariableId], new: dict[int, VariableId], evidence: Evidence
-) -> dict[int, int]:
-    """Pairs within one class, whose paths differ by their numbers at most."""
-    before, now = (collections.Counter(i.path for i in side.values()) for side in (old, new))
-    repeats = max(*before.values(), *now.values()) > 1
-    if len(old) == len(new) and (evidence.same_list or not repeats):
-        shifted = evidence.renumbered and (evidence.same_list or before.keys().isdisjoint(now))
-        if before == now or shifted:
-            ranked = [sorted(side, key=lambda k: _numbers(side[k].path)) for side in (new, old)]
-            return dict(zip(*ranked, strict=True))
-    if not (before.keys() <= now.keys() or now.keys() <= before.keys()):
-        return {}  # the numbers have moved, so equal paths may be chance
-    once = {i.path: j for j, i in old.items() if before[i.path] == now[i.path] == 1}
-    return {k: once[i.path] for k, i in new.items() if i.path in once}
+    def _are_other_weights(self, pairs: dict[int, int]) -> bool:
+        """Tells layers that are numbered anew from other layers of the same shapes."""
+        if not self._evidence.weights_loaded:
+            return False
+        agreements: list[bool] = []
+        for old, new in ((self._saved[j], self._current[k]) for k, j in pairs.items()):
+            if old.signs and new.signs:
+                signs = zip(old.signs, new.signs, strict=False)
+                agreements += [a == b for a, b in signs if "0" not in (a, b)]
+            elif old.has_distinct_values and new.has_distinct_values:  # saved by release 0.2
+                agreements.append(old.fingerprint == new.fingerprint)
+        return sum(agreements) < _LEAST_AGREEMENT * len(agreements)

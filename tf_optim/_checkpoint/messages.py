@@ -27,7 +27,7 @@ class RestoreReport:
     def add(self, heading: str, name: str | None) -> None:
         self.names[heading].append(name or "?")
 
-    def give(self) -> None:
+    def warn(self) -> None:
         parts = [
             text.format(spelling.listing(self.names[h], _MOST_NAMES))
             for h, text in _HEADINGS.items()
@@ -43,7 +43,7 @@ def skipping(reason: str) -> None:
     warnings.warn(f"Skipping the optimizer's state, because {reason}.", stacklevel=2)
 
 
-def rate_replaced(own: float, saved: float) -> None:
+def learning_rate_replaced(own: float, saved: float) -> None:
     warnings.warn(
         f"The saved learning rate, {saved:.6g}, replaces this optimizer's {own:.6g}. To keep "
         f"yours, set `optimizer.learning_rate = {own:.6g}` after loading.",

@@ -6,81 +6,86 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, replicas
-from tf_optim._checkpoint import matching, messages, snapshot
+from tf_optim._base import checks, compat, replicas, views
+from tf_optim._checkpoint import messages, snapshot
+from tf_optim._checkpoint.identity import VariableId
 from tf_optim._checkpoint.restore import DeferredRestore
 from tf_optim._checkpoint.snapshot import MANIFEST, Manifest, Record
-from tf_optim._rules.recipe import OptimizerConfig
+from tf_optim._config.resolver import GroupResolver
 from tf_optim._state import counters
 from tf_optim._state.spec import GRADIENT_SUM
-from tf_optim._state.state import FORMAT_VERSION, VERSION, OptimizerState
+from tf_optim._state.state import FORMAT_VERSION, TRAINING_WEIGHTS, VERSION, OptimizerState
 
 
-def arrays(state: OptimizerState, archive: DeferredRestore) -> dict[str, tf.Variable]:
-    """All that is saved, with what is held for variables that have not arrived."""
+def arrays(restore: DeferredRestore) -> dict[str, tf.Variable]:
+    """All that is saved: the state, what is pending, and last any training weights."""
+    state = restore.state
     found = dict(state.variables)
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return found
-    holders = [("", archive.held_arrays)]
-    holders += [(f"{key}_", r.arrays) for key, r in enumerate(archive.held, len(state.var_states))]
-    for prefix, held in holders:
-        for name, array in held.items():
-            if not isinstance(array, tf.Variable):
+    holders: list[tuple[str, dict[Any, Any]]] = [("{}", restore.pending_arrays)]
+    records = enumerate(restore.up_to_date(), len(state.var_states))
+    holders += [(f"{key}_{{}}", record.arrays) for key, record in records]
+    holders.append((f"{{}}_{TRAINING_WEIGHTS}", state.training_weights))
+    for template, held in holders:
+        for key in sorted(held):
+            name = template.format(key)
+            if not isinstance(held[key], tf.Variable):
                 with compat.outside_traces(plain=True), tf.device("/CPU:0"):
-                    held[name] = tf.Variable(array, trainable=False, name=f"held/{prefix}{name}")
-            found[prefix + name] = held[name]
+                    held[key] = tf.Variable(held[key], trainable=False, name=f"held/{name}")
+            found[name] = held[key]
     return found
 
 
-def describe(
-    state: OptimizerState,
-    archive: DeferredRestore,
-    recipes: Sequence[OptimizerConfig],
-    patterns: Any,
-) -> Manifest:
-    saved, entries = arrays(state, archive), []
+def describe(restore: DeferredRestore, resolver: GroupResolver) -> Manifest:
+    state, saved, entries = restore.state, arrays(restore), []
     own_names: dict[str, dict[str, None]] = {}
     for name in saved:
         prefix, _, rest = name.partition("_")
         own_names.setdefault(prefix, {})[rest] = None
     for var_state in state.var_states:
-        spec, key = var_state.spec, var_state.spec.index
-        identity, config = matching.identify(var_state.source), spec.config
-        names = own_names.get(str(key), {})
-        record = Record(identity, config.rule.state_kind, names, {}, spec.cuts, config.memberships)
-        entries.append(
-            record.describe(key) | {"ledger": [var_state.counters.number, var_state.row]}
-        )
-    if archive.held and archive.loaded is not None and archive.loaded.from_stock:
+        spec, identity = var_state.spec, VariableId.of(var_state.source)
+        names, kind = own_names.get(str(spec.index), {}), spec.config.rule.state_kind
+        record = Record(identity, kind, names, {}, spec.cuts, spec.config.memberships)
+        place = [var_state.counters.number, var_state.row]
+        entries.append(record.describe(spec.index) | {"ledger": place})
+    if restore.pending and restore.snapshot is not None and restore.snapshot.from_stock:
         messages.unrecognisable()
-    for key, record in enumerate(archive.held, len(entries)):
+    pending = zip(restore.pending, restore.present_paths(), strict=True)
+    for key, (record, path) in enumerate(pending, len(entries)):
         if not record.arrays or str(key) in own_names:
-            entries.append(
-                record.describe(key) | {"entries": record.entries, "waiting": archive.has_reported}
-            )
-    ledgers = {
-        var_state.counters.number: list(var_state.counters.variables)
-        for var_state in state.var_states
-    }
-    in_ledgers = {f"{name}_{number}" for number, names in ledgers.items() for name in names}
-    rates = [recipe.initial_lr for recipe in recipes]
+            own = {"path": path, "entries": record.entries, "waiting": not restore.awaits_variables}
+            entries.append(record.describe(key) | own)
+    vectors = [list(bucket.counters.variables) for bucket in state.buckets]
+    in_buckets = {f"{name}_{number}" for number, names in enumerate(vectors) for name in names}
+    rules = [
+        {
+            "family": c.rule.family,
+            "first_rate": c.initial_lr if checks.is_number(c.initial_lr) else None,
+        }
+        for c in resolver.configs
+    ]
     return {
         "format": FORMAT_VERSION,
-        "rules": [
-            {
-                "family": recipe.rule.family,
-                "first_rate": learning_rate if checks.is_number(learning_rate) else None,
-            }
-            for recipe, learning_rate in zip(recipes, rates, strict=True)
-        ],
+        "rules": rules,
         "arrays": [snapshot.spec_of(name, array) for name, array in saved.items()],
-        "shared": [name for name in saved if not name[0].isdigit() and name not in in_ledgers],
-        "ledgers": [ledgers[number] for number in sorted(ledgers)],
+        "shared": [name for name in saved if not name[0].isdigit() and name not in in_buckets],
+        "ledgers": vectors,
         "variables": entries,
-        "by_position": archive.loaded is not None and archive.loaded.by_position,
-        "patterns": patterns,
-        "scales": [request.as_json(state.find) for request in archive.requests],
+        "by_position": restore.snapshot is not None and restore.snapshot.by_position,
+        "patterns": resolver.patterns,
+        "scales": [request.as_json(state.find) for request in restore.scale_requests.values()],
+        "finalized": state.finalized,
     }
+
+
+def in_memory(restore: DeferredRestore, resolver: GroupResolver) -> snapshot.Snapshot:
+    """A copy of the state, for another optimizer in this process or a pickle."""
+    values = {name: variable.numpy() for name, variable in arrays(restore).items()}
+    saved = snapshot.parse(describe(restore, resolver), values)
+    for record, var_state in zip(saved.records, restore.state.var_states, strict=False):
+        record.identity = record.identity._replace(key=views.key_of(var_state.source))
+    return saved
 
 
 def write(target: Any, manifest: Manifest, saved: Mapping[str, tf.Variable]) -> None:
@@ -105,13 +110,26 @@ def as_arrays(weights: Any) -> list[np.ndarray]:
     return [v.view(tf.bfloat16.as_numpy_dtype) if v.dtype == "V2" else v for v in values]
 
 
-def assign_in_order(
-    state: OptimizerState, variables: list[tf.Variable], values: list[np.ndarray], optional: int = 0
+def assign_with_training_weights(
+    state: OptimizerState,
+    variables: list[tf.Variable],
+    values: list[np.ndarray],
+    more: Sequence[tuple[tf.Variable, np.ndarray]],
 ) -> None:
-    """`set_weights`: assigns a value to each variable, or raises and assigns none.
+    """An OptimizerV2's `set_weights`. Its list ends with any training weights, and then `more`."""
+    extra = values[len(variables) :]
+    averaged = [v for v in state.var_states if v.spec.average_dtype or v.spec.config.rule.carried]
+    if [value.shape for value in extra] != [var_state.spec.shape for var_state in averaged]:
+        averaged, extra = [], []
+    own = values[: len(values) - len(extra)]
+    assign_in_order(state, variables + [v for v, _ in more], own + [value for _, value in more])
+    state.training_weights |= {v.spec.index: x for v, x in zip(averaged, extra, strict=True)}
 
-    The last `optional` variables may all go without.
-    """
+
+def assign_in_order(
+    state: OptimizerState, variables: list[tf.Variable], values: list[np.ndarray]
+) -> None:
+    """`set_weights`: assigns a value to each variable, or raises and assigns none."""
     place = next(k for k, v in enumerate(variables) if v is state.shared[VERSION])
     version = values[place] if place < len(values) and values[place].shape == () else 0
     if np.asarray(version).dtype.kind == "i" and version != 0:  # zeros are a fresh state
@@ -119,8 +137,6 @@ def assign_in_order(
     targets: list[Any] = variables
     if version == 1 and state.var_states:
         targets = _in_the_order_of_format_1(state, variables)
-    if optional and len(values) == len(targets) - optional:
-        targets = targets[:-optional]
     if len(values) != len(targets):
         raise ValueError(
             f"The optimizer has {len(targets)} variables, but got {len(values)} values. "
@@ -156,10 +172,11 @@ def assign_in_order(
             }
         )
     state.execute(ops)
+    state.training_weights.clear()
 
 
 def _in_the_order_of_format_1(state: OptimizerState, variables: list[tf.Variable]) -> list[Any]:
-    """It had no ledgers. One vector of scales, here None, came before the members' arrays."""
+    """It had no counters. One vector of scales, here None, came before the variables' arrays."""
     arrays_in_order = [
         array for var_state in state.var_states for array in var_state.arrays.values()
     ]

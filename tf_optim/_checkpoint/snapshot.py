@@ -7,17 +7,18 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._checkpoint.lr_scales import Request
-from tf_optim._checkpoint.matching import VariableId
+from tf_optim._base.frozen import FrozenDict
+from tf_optim._checkpoint.identity import VariableId
+from tf_optim._checkpoint.lr_scales import ScaleRequest
 from tf_optim._config.grouping import Match
 from tf_optim._config.selection import Membership
 from tf_optim._state import counters
-from tf_optim._state.spec import GRADIENT_SUM
+from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
 from tf_optim._state.state import COUNTERS, FORMAT_VERSION, ITERATIONS, TUNER
 
 MANIFEST = "manifest"
@@ -35,11 +36,15 @@ class Record:
     entries: dict[str, float]  # of its ledger, with STREAMS whole and not relative to a position
     cuts: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     memberships: tuple[Membership, ...] | None = None
-    was_held: bool = False  # with no variable, by the optimizer that saved it
-    owner: Callable[[], str | None] | None = None  # the key of its variable, once that is known
+    was_pending: bool = False  # in the optimizer that saved it
 
-    def current_identity(self) -> VariableId:
-        return self.identity._replace(key=self.owner()) if self.owner else self.identity
+    def skip_updates(self, count: int) -> None:
+        """A frozen variable misses the steps' updates, and loses its partial sum."""
+        for name in self.entries.keys() & {counters.FIRST_STEPS, counters.AVERAGE_STARTS}:
+            self.entries[name] += count
+        self.entries[counters.MARKS] = 0.0
+        for name in (GRADIENT_SUM, MARKS, LISTED_ROWS):
+            self.arrays.pop(name, None)
 
     def describe(self, key: int) -> Manifest:
         entry = {"key": key, "rule": self.state_kind, "arrays": list(self.arrays), **self.cuts}
@@ -47,18 +52,25 @@ class Record:
         return self.identity.as_json() | entry | {"memberships": memberships}
 
 
+class Links(NamedTuple):
+    """The records whose own variables a checkpoint has restored so far."""
+
+    records: Mapping[Any, Record] = FrozenDict()  # by the variable's key
+    paths: Mapping[Record, str] = FrozenDict()  # of those variables
+
+
 @dataclasses.dataclass(eq=False)
 class Snapshot:
-    rules: list[dict[str, Any]]  # each recipe's "family" and "first_rate"
+    rules: list[dict[str, Any]]  # each optimizer's "family" and "first_rate"
     shared: dict[str, Any]
     records: list[Record]
-    requests: list[Request] = dataclasses.field(default_factory=list)
+    scale_requests: list[ScaleRequest] = dataclasses.field(default_factory=list)
     patterns: Any = None  # from which the memberships were resolved
     by_position: bool = False  # format 1 has only the order and the shapes
-    values_were_saved: bool = False  # whether the weights are in the same file
+    weights_loaded: bool = False  # whether the weights are in the same file
     from_stock: bool = False  # its records may hold more, or less, than ours would
-    # The keys of the variables that the same checkpoint restores, with state or without.
-    restored: Callable[[], set[str]] = set
+    finalized: bool = False  # see `OptimizerState`
+    links: Callable[[], Links] = Links
 
 
 def spec_of(name: str, array: Any) -> list[Any]:
@@ -109,7 +121,19 @@ def parse(manifest: Manifest, arrays: Mapping[str, Any]) -> Snapshot:
     entries = [value for record in snapshot.records for value in record.entries.values()]
     if not np.isfinite(entries).all():
         raise ValueError("The saved optimizer state is damaged: a count or scale is not finite.")
+    with _reading():
+        for record in snapshot.records:
+            _check_record(record, snapshot.patterns)
     return snapshot
+
+
+def _check_record(record: Record, patterns: Any) -> None:
+    """`patterns` has an entry for each group, so no membership can lie beyond it."""
+    for group in (k for membership in record.memberships or () for k in membership.groups):
+        if not 0 <= group < len(patterns):
+            raise ValueError(f"'{record.identity.path}' is in group {group}, which does not exist")
+    if any(size < 1 for name in record.cuts.keys() - {"axes"} for size in record.cuts[name]):
+        raise ValueError(f"'{record.identity.path}' has blocks of size {record.cuts}")
 
 
 def check_array(name: str, value: np.ndarray, dtype: tf.DType, shape: tuple[int, ...]) -> None:
@@ -150,20 +174,28 @@ def _from_format_2(manifest: Manifest, arrays: Mapping[str, Any]) -> Snapshot:
                 {name: float(value) for name, value in entries.items()},
                 _cuts(entry),
                 memberships_from(entry),
-                was_held=entry.get("waiting", False),
+                was_pending=entry.get("waiting", False),
             )
         )
     requests = [
-        Request(
+        ScaleRequest(
             Match(entry["patterns"]),
-            [VariableId.from_json(each) for each in entry["variables"]],
+            tuple(map(VariableId.from_json, entry["variables"])),
             float(entry["stored"]),
         )
         for entry in manifest["scales"]
     ]
     rules = [{key: rule[key] for key in ("family", "first_rate")} for rule in manifest["rules"]]
     shared = {name: arrays[name] for name in manifest["shared"]}
-    return Snapshot(rules, shared, records, requests, manifest["patterns"], manifest["by_position"])
+    return Snapshot(
+        rules,
+        shared,
+        records,
+        requests,
+        manifest["patterns"],
+        manifest["by_position"],
+        finalized=manifest.get("finalized") is True,
+    )
 
 
 def _listed_in_format_1(manifest: Manifest) -> list[list[Any]]:

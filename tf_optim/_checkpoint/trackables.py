@@ -5,31 +5,31 @@ gets an empty slot on that node, which records whose state is whose. A restore d
 name: a `Receiver` reads all of it, and hands it to the same code that loads any other file.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import tensorflow as tf
 
 from tf_optim._base import compat, views
-from tf_optim._checkpoint import snapshot
-from tf_optim._checkpoint.snapshot import MANIFEST, Manifest, Snapshot
+from tf_optim._checkpoint import messages, snapshot
+from tf_optim._checkpoint.snapshot import MANIFEST, Links, Manifest, Record, Snapshot
 from tf_optim._state.state import OptimizerState
 
 PREFIX = "tf_optim_"  # of the node's name, which ends in the rule's family
 
 
 class Saveable(Protocol):
-    @property
-    def state(self) -> OptimizerState: ...
+    """An optimizer."""
 
-    def gather(self) -> None: ...
+    def _get_state(self) -> OptimizerState: ...
 
-    def arrays(self) -> dict[str, tf.Variable]: ...
+    def _saved_arrays(self) -> dict[str, tf.Variable]: ...
 
-    def manifest(self) -> Manifest: ...
+    def _manifest(self) -> Manifest: ...
 
-    def load(self, saved: Snapshot, restore: compat.Restore | None = None) -> None: ...
+    def _exchange_local_sums(self) -> None: ...
+
+    def _load(self, saved: Snapshot, restore: compat.Restore | None = None) -> None: ...
 
 
 class _Text(tf.train.experimental.PythonState):
@@ -62,7 +62,7 @@ class Node(compat.Branch):
     def __init__(self, owner: Saveable) -> None:
         self._owner = owner
         self._manifest = _Text(self._serialize, lambda text: None)
-        self._exported = compat.ExportedText(lambda: snapshot.dumps(owner.manifest()))
+        self._exported = compat.ExportedText(lambda: snapshot.dumps(owner._manifest()))
         self._linked: list[int] = []  # for each slot, its variable's position
         self.restore: compat.Restore | None = None  # the latest
         # TensorFlow cannot load the slots of anything but its own optimizers from a SavedModel.
@@ -72,7 +72,7 @@ class Node(compat.Branch):
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
         children = {
             MANIFEST: self._exported if exporting else self._manifest,
-            **self._owner.arrays(),
+            **self._owner._saved_arrays(),
         }
         if self.restore is not None:
             self.restore.count_as_restored(children.values())
@@ -83,15 +83,30 @@ class Node(compat.Branch):
         return ["state"]
 
     def get_slot(self, trackable: Any, name: str) -> Any:
-        var_state = self._owner.state.find(trackable) if _has_key(trackable) else None
+        var_state = self._owner._get_state().find(trackable) if _has_key(trackable) else None
         if var_state is None:
             return None
         self._linked.append(var_state.spec.index)
         return compat.Trackable()
 
     def _serialize(self) -> str:
-        self._owner.gather()  # a checkpoint serializes Python state before it reads any variable
-        return snapshot.dumps(self._owner.manifest() | {"linked": self._linked})
+        # A checkpoint serializes Python state before it reads any variable.
+        self._owner._exchange_local_sums()
+        return snapshot.dumps(self._owner._manifest() | {"linked": self._linked})
+
+    def stock_counter(self) -> Any:
+        """Stands for the counter of a stock optimizer in the checkpoint that is being restored.
+
+        A stock loss-scaling wrapper has one too, beside the state of ours that it holds.
+        """
+        before = self.restore
+
+        def warn_unless_restored() -> None:
+            if self.restore is before:
+                messages.skipping("it was saved by another optimizer")
+
+        self._probe = compat.RestoreProbe(warn_unless_restored)
+        return self._probe
 
     def receiver(self) -> "Receiver":
         self._receiver = Receiver(self._owner, self)  # a restore holds its objects weakly
@@ -109,17 +124,11 @@ class Receiver(compat.Branch):
     def _receive(self, text: str | bytes) -> None:
         manifest, restore = snapshot.loads(text), compat.Restore(self)
         saved = snapshot.parse(manifest, restore.read())
-        objects, records = restore.objects, dict(enumerate(saved.records))
-        for position, node in zip(manifest.get("linked", ()), restore.slot_owners, strict=False):
-            if position in records:
-                records[position].owner = functools.partial(_key_at, objects, node)
-        if restore.slot_owners:
-            saved.restored = lambda: {
-                views.key_of(each)
-                for node, each in list(objects.items())
-                if node >= 0 and _has_key(each)
-            }
-        self._owner.load(saved, restore)
+        records = dict(enumerate(saved.records))
+        pairs = zip(manifest.get("linked", ()), restore.slot_owners, strict=False)
+        nodes = {node: records[position] for position, node in pairs if position in records}
+        saved.links = _LinkReader(restore.objects, nodes)
+        self._owner._load(saved, restore)
         self._node.restore = restore
 
 
@@ -127,5 +136,18 @@ def _has_key(trackable: Any) -> bool:
     return views.is_variable(trackable) and not compat.is_sharded(trackable)
 
 
-def _key_at(objects: Mapping[int, Any], node: int) -> str | None:
-    return views.key_of(objects[node]) if _has_key(objects.get(node)) else None
+class _LinkReader:
+    """A restore goes on binding objects as they are created, so the links may grow."""
+
+    def __init__(self, objects: Mapping[int, Any], records: Mapping[int, Record]) -> None:
+        self._objects, self._records = objects, records
+        self._count, self._links = -1, Links()
+
+    def __call__(self) -> Links:
+        if self._count != len(self._objects):
+            self._count = len(self._objects)
+            owners = ((self._objects.get(node), record) for node, record in self._records.items())
+            found = [(owner, record) for owner, record in owners if _has_key(owner)]
+            paths = {record: views.path_of(owner) for owner, record in found}
+            self._links = Links({views.key_of(owner): record for owner, record in found}, paths)
+        return self._links

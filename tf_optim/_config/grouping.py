@@ -2,19 +2,44 @@
 
 import dataclasses
 import difflib
+import itertools
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from tf_optim._base import checks, scalars, views
+from tf_optim._base import checks, views
 
 STATE_DTYPES = ("float32", "bfloat16", "int8")
+RULE_SETTINGS = ("beta_1", "beta_2")  # the settings of a group that are fields of the rule
 ROUTING = ("orthogonalize", "fan_in_axes")  # the settings of a group that only Muon takes
 
 
 def check_learning_rate(name: str, value: Any) -> Any:
     return checks.hyperparameter(name, value, at_least=0)
+
+
+class Candidates:
+    """Variables, indexed once for any number of matches.
+
+    With `warn`, each pattern or object that matches none is reported. The patterns in `ignored`
+    match nothing.
+    """
+
+    def __init__(
+        self, variables: Iterable[Any] = (), warn: bool = False, ignored: Collection[str] = ()
+    ) -> None:
+        self.variables: list[Any] = []
+        self.paths: list[str] = []
+        self.positions: dict[str, int] = {}  # by `views.key_of`
+        self.warn, self.ignored = warn, ignored
+        self.extend(variables)
+
+    def extend(self, variables: Iterable[Any]) -> None:
+        for variable in variables:
+            self.positions[views.key_of(variable)] = len(self.variables)
+            self.variables.append(variable)
+            self.paths.append(views.path_of(variable))
 
 
 class Match:
@@ -46,12 +71,15 @@ class Match:
     def finds(self, path: str) -> bool:
         return any(re.search(pattern, path) for pattern in self.patterns)
 
-    def selects(self, variables: Sequence[Any], warn: bool = True) -> set[int]:
-        """The positions of the matching variables. Warns about each part that matches none."""
-        paths = [views.path_of(variable) for variable in variables]
+    def selects(self, candidates: Candidates) -> set[int]:
+        """The positions of the matching variables."""
+        paths, positions, warn = candidates.paths, candidates.positions, candidates.warn
         chosen: set[int] = set()
         for pattern in self.patterns:
-            found = {index for index, path in enumerate(paths) if re.search(pattern, path)}
+            if pattern in candidates.ignored:
+                continue
+            hits = map(re.compile(pattern).search, paths)
+            found = set(itertools.compress(itertools.count(), hits))
             if warn and not found:
                 words = re.sub(r"[^\w/]", "", pattern)
                 nearest = difflib.get_close_matches(words, paths, n=3, cutoff=0)
@@ -61,7 +89,6 @@ class Match:
                     stacklevel=2,
                 )
             chosen |= found
-        positions = {views.key_of(v): k for k, v in enumerate(variables)} if self.owners else {}
         # A slice of `model.layers` has layers without weights, which is no mistake.
         for owner in [owner for owner in self.owners if _variables_of(owner)] or self.owners:
             keys = map(views.key_of, _variables_of(owner))
@@ -228,10 +255,6 @@ def as_group(value: Any) -> Group:
 def as_groups(name: str, value: Any) -> tuple[Group, ...]:
     groups = value if isinstance(value, list | tuple) else [value]
     return tuple(as_group(group) for group in groups if group is not None)
-
-
-def has_schedule(group: Group) -> bool:
-    return scalars.is_schedule(group.learning_rate)
 
 
 def layerwise_decay(matches: Iterable[Any], rate: float) -> list[Group]:

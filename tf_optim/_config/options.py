@@ -1,6 +1,7 @@
 """The arguments that every optimizer takes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -70,6 +71,7 @@ PER_VARIABLE = (
     *("decay", "lazy", "gated", "state_dtype", "param_qspec", "mean_qspec", "var_qspec"),
     *("rowwise", "seed", "backend", "warmup_steps"),
 )
+EMA_DTYPES = ("float32", "bfloat16", "float16")
 CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 
 
@@ -164,7 +166,7 @@ class Options(checks.Record):
         if self.use_ema or self.ema_momentum is not None:
             self._check("ema_momentum", checks.number, at_least=0, at_most=1)
         self._check_if_given("ema_overwrite_frequency", checks.integer, at_least=0)
-        self._check_if_given("ema_dtype", checks.choice, allowed=("float32", "bfloat16", "float16"))
+        self._check_if_given("ema_dtype", checks.choice, allowed=EMA_DTYPES)
         for name in ("ema_dtype", "ema_warmup", "ema_qspec"):
             if getattr(self, name) and not self.use_ema:
                 raise ValueError(f"`{name}={getattr(self, name)!r}` needs `use_ema=True`.")
@@ -190,7 +192,7 @@ class Options(checks.Record):
     def sums_locally(self) -> bool:
         return self.accumulate_locally and self.micro_steps > 1
 
-    @property
+    @functools.cached_property
     def all_groups(self) -> tuple[grouping.Group, ...]:
         mapped = (self.lr_map or {}).items()
         return (*self.groups, *(grouping.Group(key, lr_scale=scale) for key, scale in mapped))

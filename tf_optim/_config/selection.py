@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tf_optim._base import views
-from tf_optim._config.grouping import Match
+from tf_optim._config.grouping import Candidates, Match
 from tf_optim._config.options import Options
 
 
@@ -35,12 +35,10 @@ def patterns_of(options: Options) -> list[list[str]]:
     return groups + [list(patterns or []) for patterns in decay]
 
 
-def resolve(
-    variables: Sequence[Any], options: Options, exclusions: Exclusions, warn: bool
-) -> list[Membership]:
-    """`warn` reports each pattern or object that matches none of the variables."""
-    excluded = exclusions.variables.selects(variables, warn)
-    excluded |= Match(options.exclude_from_weight_decay or []).selects(variables, warn)
+def resolve(candidates: Candidates, options: Options, exclusions: Exclusions) -> list[Membership]:
+    variables, warn = candidates.variables, candidates.warn
+    excluded = exclusions.variables.selects(candidates)
+    excluded |= Match(options.exclude_from_weight_decay or []).selects(candidates)
     if exclusions.keys:
         excluded |= {k for k, v in enumerate(variables) if views.key_of(v) in exclusions.keys}
     if exclusions.decays:
@@ -55,9 +53,9 @@ def resolve(
                 stacklevel=2,
             )
         excluded |= found
-    excluded -= Match(options.include_in_weight_decay or []).selects(variables, warn)
+    excluded -= Match(options.include_in_weight_decay or []).selects(candidates)
     groups: list[list[int]] = [[] for _ in variables]
     for index, group in enumerate(options.all_groups):
-        for k in Match(group.match).selects(variables, warn):
+        for k in Match(group.match).selects(candidates):
             groups[k].append(index)
     return [Membership(tuple(own), k not in excluded) for k, own in enumerate(groups)]

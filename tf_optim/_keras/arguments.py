@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tf_optim._base import checks
@@ -63,9 +63,10 @@ def gather(
 
 
 def docstring(summary: str, rule: type[Rule]) -> str:
-    learning_rate = "    learning_rate: A number, a schedule, or a function without arguments.\n"
-    learning_rate *= not rule.only_groups
-    rule_text = inspect.cleandoc(rule.__doc__ or "").replace("Args:\n", "Args:\n" + learning_rate)
+    rule_text = inspect.cleandoc(rule.__doc__ or "")
+    if not rule.only_groups:
+        first = "    learning_rate: A number, a schedule, or a function without arguments.\n"
+        rule_text = rule_text.replace("Args:\n", "Args:\n" + first)
     shared = textwrap.indent(textwrap.dedent(options.DOC).strip(), "    ")
     return f"{inspect.cleandoc(summary)}\n\n{rule_text}\n{shared}\n"
 
@@ -73,7 +74,7 @@ def docstring(summary: str, rule: type[Rule]) -> str:
 class Setting:
     """An attribute that reads and changes a field of the optimizer's rule or options.
 
-    The stock base class sets and reads its own defaults before there is an engine. They are lost.
+    The stock base class sets and reads its own defaults before ours are resolved. They are lost.
     """
 
     def __init__(self, name: str) -> None:
@@ -83,14 +84,27 @@ class Setting:
         if optimizer is None:
             return self
         held = vars(optimizer)
-        if self._name in held:  # see `Optimizer._is_own_attribute`
+        if self._name in held:  # see `OptimizerBase._is_own_attribute`
             return held[self._name]
-        return optimizer._get_setting(self._name) if "_engine" in held else None
+        return optimizer._get_setting(self._name) if "_resolver" in held else None
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        if "_engine" not in vars(optimizer):
+        if "_resolver" not in vars(optimizer):
             return
         if optimizer._is_own_attribute(self._name):
             vars(optimizer)[self._name] = value
         else:
             optimizer._set_setting(self._name, value)
+
+
+class SettingAndMethod(Setting):
+    """A method of the stock base class that has the name of a setting, which assigning changes."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__(method.__name__)
+        self._method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return self._method
+        return vars(optimizer).get(self._name) or self._method.__get__(optimizer, owner)

@@ -1,13 +1,14 @@
 """What both front ends' loss-scaling wrappers have in common."""
 
-import contextlib
 import dataclasses
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, replicas, views
+from tf_optim._base import checks, compat, replicas, scalars, views
 from tf_optim._base.scalars import Scalar
 from tf_optim._keras import arguments
 from tf_optim._keras.optimizer import Optimizer
@@ -51,7 +52,7 @@ def enclose(inner: Optimizer) -> None:
     """From now on `inner` refuses settings that a loss scaler cannot work with."""
     inner._in_own_wrapper = True
     try:
-        inner._check_options(inner._recipe.options)
+        inner._check_options(inner._config.options)
     except ValueError:
         inner._in_own_wrapper = False
         raise
@@ -67,7 +68,7 @@ class Wrapper:
     def _is_inner_setting(self, name: str) -> bool:
         held = vars(self)
         inner = held.get("inner_optimizer") or held.get(compat.V2WrapperFields.INNER)
-        is_setting = isinstance(getattr(type(inner), name, None), arguments.Setting)
+        is_setting = isinstance(inspect.getattr_static(type(inner), name, None), arguments.Setting)
         return is_setting or (
             name in ("gradient_transformers", "gradient_aggregator") and inner is not None
         )
@@ -92,9 +93,9 @@ class Wrapper:
             raise ValueError(f"With `dynamic=False` the scale is fixed, so `{name}` cannot be set.")
         policy, inner = dataclasses.replace(self._policy, **{name: value}), self._inners()[0]
         if name == "initial_scale":
-            if inner._current(inner.iterations) or inner._current(inner.skipped_steps):
+            if inner._current(inner._update_counter()) or inner._current(inner.skipped_steps):
                 raise ValueError("`initial_scale` is only where the scale starts, and it has.")
-            inner._engine.state.execute(
+            inner._get_state().execute(
                 replicas.assign(self._dynamic_scale.scale, policy.initial_scale)
             )
         else:
@@ -111,28 +112,31 @@ class Wrapper:
         if match is None and self._dynamic_scale is not None:
             pairs = zip(self._dynamic_scale[1:], (self._policy.initial_scale, 0, 0), strict=True)
             ops = [op for variable, value in pairs for op in replicas.assign(variable, value)]
-            self._inners()[0]._engine.state.execute(ops)
+            self._inners()[0]._get_state().execute(ops)
 
     def _step_inside(
         self,
         grads: Sequence[Any],
         variables: Sequence[Any],
         divisor: Scalar,
-        apply: Callable[[Sequence[Any]], Any],
+        apply: Callable[[Any, Sequence[Any]], Any],
         summed: bool = False,
     ) -> tuple[Any, Any]:
-        """Returns what `apply` does, and whether the gradients were finite if that was tested."""
-        inners, dynamic = self._inners(), self._dynamic_scale
-        scaling = LossScaling(divisor, dynamic)
-        if inners != [self.inner_optimizer] or inners[0]._sees_gradients:
-            # Code that is not ours comes first. It must see true gradients, and may hide overflow.
-            scaling = loss_scale.judged(LossScaling(1.0, None), grads, summed)
-            grads = gradients.unscaled(grads, variables, divisor)
-        with contextlib.ExitStack() as stack:
-            for inner in inners:
-                stack.enter_context(inner._within_wrapper(scaling))
-            result = apply(grads)
-        if dynamic and scaling.dynamic is None and not replicas.is_bystander(dynamic.scale):
+        """`apply` takes the optimizer inside and the gradients.
+
+        Returns its result, and whether the gradients were finite if that was tested here.
+        """
+        inner, dynamic = self.inner_optimizer, self._dynamic_scale
+        if isinstance(inner, Optimizer) and not inner._sees_gradients:
+            return apply(inner._bind(loss_scaling=LossScaling(divisor, dynamic)), grads), None
+        # Code that is not ours comes first. It must see true gradients, and may hide an overflow.
+        scaling = loss_scale.with_finite_test(LossScaling(), grads, summed)
+        if isinstance(inner, Optimizer):
+            inner = inner._bind(loss_scaling=scaling)
+        else:  # Keras's MultiOptimizer, whose optimizers each skip a gradient of NaN
+            divisor = scalars.select(scaling.finite, divisor, math.nan)
+        result = apply(inner, gradients.unscaled(grads, variables, divisor))
+        if dynamic and not replicas.is_bystander(dynamic.scale):
             writes = [variable.assign(value) for variable, value in dynamic.after(scaling.finite)]
             result = tf.group(result, writes) if isinstance(result, tf.Operation) else result
         return result, scaling.finite
@@ -158,5 +162,5 @@ def current_scale(optimizer: Any) -> float | None:
     if hasattr(type(optimizer), "loss_scale"):  # tf_keras's wrappers
         return float(optimizer.loss_scale)
     if isinstance(optimizer, Optimizer):
-        return optimizer.loss_scale_factor
+        return optimizer._config.options.loss_scale_factor
     return float(optimizer.scale_loss(1.0))

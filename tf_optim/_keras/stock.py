@@ -12,9 +12,8 @@ import tensorflow as tf
 from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
 from tf_optim._base.compat import STOCK_ARRAYS, StockState
 from tf_optim._checkpoint import snapshot
-from tf_optim._checkpoint.matching import VariableId
+from tf_optim._checkpoint.identity import VariableId
 from tf_optim._checkpoint.snapshot import Record, Snapshot
-from tf_optim._config.selection import Exclusions
 from tf_optim._rules import muon, nadam, schedule_free
 from tf_optim._state import counters, state
 from tf_optim._state.spec import GRADIENT_SUM, make_spec
@@ -59,7 +58,7 @@ def read(stock: Any, overrides: Mapping[str, Any]) -> Reading:
     held = compat.read_stock(stock, _kind(stock), [name for name, _ in sources.values()])
     ours = cls(**_arguments(stock, held, cls) | dict(overrides))
     names = checks.regexes("var_names", held.undecayed_names)
-    ours._recipe.replace("exclusions", Exclusions(names=names, keys=frozenset(held.undecayed_keys)))
+    ours._set_exclusions(names=names, keys=frozenset(held.undecayed_keys))
     return Reading(ours, held, _arrays_by_variable(stock, held, sources))
 
 
@@ -144,19 +143,19 @@ def load(ours: Any, readings: Sequence[Reading]) -> None:
             _check_state_fits(*reading, steps if micro_step else None)
         records = [record for reading in readings for record in _records(reading, ours)]
         shared = {state.ITERATIONS: np.int64(updates), state.MICRO_STEP: np.int64(micro_step)}
-        rules = [{"family": ours._recipe.rule.family, "first_rate": None}]
-        ours._engine.load(Snapshot(rules, shared, records, from_stock=True))
+        rules = [{"family": ours._config.rule.family, "first_rate": None}]
+        ours._load(Snapshot(rules, shared, records, from_stock=True))
     ours.build(held.variables)
 
 
 def _records(reading: Reading, whole: Any) -> list[Record]:
     ours, held, arrays = reading
-    rule = ours._recipe.rule
+    rule = ours._config.rule
     entries = _TRANSLATIONS.get(rule.family, _as_it_is)(held, arrays, ours)
     return [
         Record(
             VariableId(None, None, key=key),
-            None if rule.family == whole._recipe.rule.family else rule.state_kind,
+            None if rule.family == whole._config.rule.family else rule.state_kind,
             own,
             snapshot.entries_from_the_start(own.get(GRADIENT_SUM)) | entries.get(key, {}),
         )
@@ -178,10 +177,10 @@ def _from_nadam(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
 
 def _from_muon(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
     """Keras routes by rank, so its state for some variables is of the other algorithm."""
-    entries, paths, resolver = {}, [], ours._engine.resolver
-    memberships = resolver.resolve(held.variables, warn=False)
+    entries, paths, resolver = {}, [], ours._resolver
+    memberships = resolver.memberships(held.variables, warn=False)
     for variable, own in zip(held.variables, memberships, strict=True):
-        key, spec = views.key_of(variable), make_spec(0, variable, resolver.terms(own))
+        key, spec = views.key_of(variable), make_spec(0, variable, resolver.config_of(own))
         if "m" not in arrays[key]:
             continue
         if ("v" in arrays[key]) != ("v" in spec.arrays):
@@ -206,7 +205,9 @@ def _from_schedule_free(held: StockState, arrays: _Arrays, ours: Any) -> _Entrie
         if schedule_free.LEAD.name in own:
             own[schedule_free.LEAD.name] -= tf.convert_to_tensor(views.unwrap(variable))
     count = held.calls // (held.attributes.get("gradient_accumulation_steps") or 1)
-    learning_rate = float(ours._recipe.evaluate(ours._rate_source(), tf.constant(count, tf.int64)))
+    learning_rate = float(
+        scalars.read(ours._evaluate(ours._lr_source(), lambda: tf.constant(count, tf.int64)))
+    )
     learning_rate *= min(count / (ours.warmup_steps or 1), 1.0)
     sums = {schedule_free.PEAK: learning_rate, schedule_free.TOTAL: count * learning_rate**2}
     return dict.fromkeys(arrays, sums)
@@ -218,10 +219,10 @@ _TRANSLATIONS = {"nadam": _from_nadam, "muon": _from_muon, "schedule_free": _fro
 def _check_state_fits(
     ours: Any, held: StockState, arrays: _Arrays, unfinished_steps: int | None
 ) -> None:
-    is_plain_sgd = ours._recipe.rule.family == "sgd" and not float(held.attributes["momentum"])
+    is_plain_sgd = ours._config.rule.family == "sgd" and not float(held.attributes["momentum"])
     if not arrays and not is_plain_sgd:
         raise ValueError(NOT_BUILT)
-    if unfinished_steps not in (None, ours._recipe.options.micro_steps):
+    if unfinished_steps not in (None, ours._config.options.micro_steps):
         raise ValueError(
             "`gradient_accumulation_steps` cannot change while a gradient is partly accumulated. "
             "Convert the optimizer right after an update."

@@ -1,5 +1,6 @@
 """Makes the variables that a subclass creates part of the optimizer's state."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
@@ -9,22 +10,26 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import compat, views
+from tf_optim._checkpoint.restore import DeferredRestore
 from tf_optim._state.state import EXTRA, Initial
-from tf_optim._step.engine import Engine
 
 
 class SubclassState:
     """A variable that was made for a weight follows that weight. Any other goes by its order."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, restore: DeferredRestore) -> None:
+        self._restore = restore
         self._pending: list[tuple[Any, str, Any]] = []
+        self._uses: collections.Counter[tuple[str, str]] = collections.Counter()
         self._free = 0
         self._seen = 0  # variables in the front end's own list
         self.is_building = False
 
     def add(self, weight: Any, name: str, variable: Any) -> None:
-        self._pending.append((weight, name.replace("/", "."), variable))
+        key = views.key_of(weight), name
+        self._uses[key] += 1
+        suffix = f".{self._uses[key]}" if self._uses[key] > 1 else ""
+        self._pending.append((weight, name.replace("/", ".") + suffix, variable))
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -40,7 +45,7 @@ class SubclassState:
         """`listed` is the front end's own list of the optimizer's variables."""
         if self.is_building or (not self._pending and len(listed) == self._seen):
             return
-        state, added = self._engine.state, {}
+        state, added = self._restore.state, {}
         pending, self._pending, self._seen = self._pending, [], len(listed)
         for weight, name, variable in pending:
             var_state = state.find(weight)
@@ -56,7 +61,7 @@ class SubclassState:
         with compat.outside_traces():
             for name, weight in added.items():
                 state.set_initial(name, _as_it_started(state.variables[name], weight))
-            self._engine.archive.claim_extras(list(added))
+            self._restore.fill_extras(list(added))
 
 
 def _as_it_started(variable: tf.Variable, weight: tf.Variable | None) -> Initial:

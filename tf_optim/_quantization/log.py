@@ -14,11 +14,10 @@ COLUMNS = (
     *("sat_pct", "ftz_pct", "exp_max", "exp_min", "max", "mean", "stdv", "mean+stdv5"),
     *("max_stat_lo", "max_stat_hi", "count", "name"),
 )
-_started: set[str] = set()
 
 
 def open_log(logfile: str) -> str | None:
-    """The path to which the running replica appends, if any. Its first use empties the file."""
+    """The path to which the running replica appends, if any. It must be new or such a log."""
     if not logfile or compat.in_export() or not _is_first_replica_of_chief():
         return None
     obstacle = _obstacle()
@@ -26,11 +25,20 @@ def open_log(logfile: str) -> str | None:
         warnings.warn(f"Nothing is logged to '{logfile}', because {obstacle}.", stacklevel=2)
         return None
     path = os.path.abspath(logfile)
-    if path not in _started or not os.path.exists(path):
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w") as file:
-            print(*COLUMNS, sep="\t", file=file)
-        _started.add(path)
+    header = "\t".join(COLUMNS).encode() + b"\n"
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError(f"The `logfile` '{logfile}' is no regular file.")
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "a+b") as file:
+        file.seek(0)
+        start = file.read(len(header))
+        if not start:
+            file.write(header)
+        elif start != header:
+            raise ValueError(
+                f"The `logfile` '{logfile}' exists, and is no quantization log. It is left as it "
+                "is: name another file."
+            )
     return path
 
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import Arguments, LearningRate, Live
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp
+from tf_optim._rules.base import Constructor, Kernel, Reductions, Rule, Slot, Tensors, Update, lerp
 
 _BETA_2_DECAY = -0.8
 
@@ -25,7 +25,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdafactorRule(Rule):
+class AdafactorRule(Rule, Reductions):
     """Adam's scaling from a second moment that is kept as two means.
 
     With q = g**2 + epsilon_1, the decay d at update t, and the factored axes i and j:
@@ -56,7 +56,6 @@ class AdafactorRule(Rule):
     """
 
     family = "adafactor"
-    sums_pass = "statistics"
 
     beta_2_decay: float
     epsilon_1: float

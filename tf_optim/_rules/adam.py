@@ -116,6 +116,8 @@ class Adam(Constructor):
 class AdamW(Adam):
     """Adam with decoupled weight decay, in place of `keras.optimizers.AdamW`."""
 
+    _required = ("weight_decay",)
+
     def __init__(
         self,
         learning_rate: LearningRate = 1e-3,
@@ -129,8 +131,6 @@ class AdamW(Adam):
         bias_correction: bool = True,
         **options: Unpack[ArgumentsBesideDecay],
     ) -> None:
-        if weight_decay is None:
-            raise ValueError("AdamW's `weight_decay` must be a number. Received: None")
         self._construct(locals())
 
 

@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
+from tf_optim._config import grouping
 from tf_optim._config.options import Options
 
 Tensors = dict[str, tf.Tensor]
+ROW_MOMENT, COLUMN_MOMENT = "row_moment", "column_moment"
 
 
 class Slot(NamedTuple):
@@ -33,6 +35,14 @@ class Kernel(NamedTuple):
     coefficients: tuple[str, ...]  # their names, which the native ops check against their own
     axes: tuple[int, int] | None = None  # of a factored second moment
 
+    def qspec_options(self) -> dict[str, str]:
+        """The option that rounds each moment. Slots that must stay exact have none."""
+        slots = [slot for slot in self.slots if not slot.exact]
+        found = {slot.name: "mean_qspec" if slot.signed else "var_qspec" for slot in slots}
+        if self.axes:
+            found |= dict.fromkeys((ROW_MOMENT, COLUMN_MOMENT), "var_qspec")
+        return found
+
 
 @dataclasses.dataclass(frozen=True)
 class Update:
@@ -47,9 +57,6 @@ class Update:
     weight_decay: Scalar  # per unit of the rate
     carried: Mapping[str, Scalar]  # as the latest update left them
     live: Any  # whether each variable has a gradient
-    sparse: (
-        Scalar  # 1 where `step` meets rows that it does not list, if the rule `skips_unlisted_rows`
-    )
 
 
 class Observation(NamedTuple):
@@ -75,14 +82,13 @@ class Rule(checks.Record, abc.ABC):
     adjustable: ClassVar[tuple[str, ...]] = ()
     # Fields that say only how the state starts, or what it means, and cannot change once it exists.
     fixed: ClassVar[tuple[str, ...]] = ()
-    # Where `terms` are summed: for `tune` ("measure"), or for `prepare` ("statistics").
-    sums_pass: ClassVar[str | None] = None
     # Numbers that are kept for each variable, and start at 0. See `carry`.
     carried: ClassVar[tuple[str, ...]] = ()
     # The setting that is its weight decay, and whether `step` applies that by itself.
     decay_setting: ClassVar[str] = "weight_decay"
     owns_decay: ClassVar[bool] = False
-    # Whether `step` treats a gradient of 0 as a row that a sparse gradient does not list.
+    # Whether it has a coefficient of this name, which the step sets to 0 on every row but those
+    # that a sparse gradient does not list.
     skips_unlisted_rows: ClassVar[bool] = False
     # Those of `grouping.ROUTING` that it takes from a group.
     routed_by: ClassVar[tuple[str, ...]] = ()
@@ -106,7 +112,7 @@ class Rule(checks.Record, abc.ABC):
 
     @property
     def part(self) -> str:
-        """Names one of several results of `serving`. Each has its own buckets."""
+        """Names one of several results of `for_variable`. Each has its own buckets."""
         return ""
 
     def describe(self) -> str:
@@ -123,6 +129,15 @@ class Rule(checks.Record, abc.ABC):
             f"not for {self.title or type(self).__name__.removesuffix('Rule')}."
         )
 
+    def with_group(self, settings: Mapping[str, Any]) -> "Rule":
+        """The rule as a group's settings change it. Raises if it cannot take them."""
+        changes = {name: settings[name] for name in grouping.RULE_SETTINGS if name in settings}
+        refused = [name for name in changes if getattr(self, name, None) is None]
+        refused += [n for n in grouping.ROUTING if n in settings and n not in self.routed_by]
+        for name in refused:
+            raise ValueError(f"A group sets `{name}`, but this {type(self).__name__} has none.")
+        return dataclasses.replace(self, **changes) if changes else self
+
     def for_variable(
         self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]
     ) -> "Rule":
@@ -130,52 +145,64 @@ class Rule(checks.Record, abc.ABC):
         return self
 
     def scheduled_lr(
-        self, rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
+        self, learning_rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
     ) -> Scalar:
         """The rate of the optimizer's update `number`, for a rule with a schedule of its own."""
-        return rate
+        return learning_rate
 
-    def reported_lr(self, rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
+    def reported_lr(self, learning_rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
         """The rate as summaries and logs give it."""
-        return rate
+        return learning_rate
 
     def decay_per_lr(self, weight_decay: Scalar, base_lr: Scalar, warmup_factor: Scalar) -> Scalar:
-        """What the step multiplies by the rate. `warmth` is the factor of `warmup_steps`."""
+        """What the step multiplies by the rate. `warmup_factor` is the factor of `warmup_steps`."""
         return weight_decay
 
     def carry(self, now: Update) -> dict[str, Scalar]:
         """The numbers of `carried` after this update."""
         return {}
 
-    def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
-        """Three arrays, each to be summed over the variable's live elements."""
-        return []
 
+class Reductions(abc.ABC):
+    """For a rule whose update needs sums over the whole variable, such as a trust ratio."""
+
+    @abc.abstractmethod
+    def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
+        """Three arrays, each to be summed over the elements that the step updates."""
+
+    @abc.abstractmethod
     def prepare(self, c: Any, sums: Sequence[tf.Tensor], decay: tf.Tensor) -> Any:
         """Adjusts one variable's coefficients, given the sums of its terms."""
-        return c
 
+
+class Tuner(abc.ABC):
+    """For a rule that tunes its own learning rate, from sums over all the gradients."""
+
+    @abc.abstractmethod
+    def terms(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> list[tf.Tensor]:
+        """As for `Reductions`, but summed in the read-only pass."""
+
+    @abc.abstractmethod
     def initial_scalars(self, learning_rate: Any) -> dict[str, np.ndarray]:
-        """The float64 state of a rule that tunes itself."""
-        return {}
+        """The tuner's float64 state."""
 
+    @abc.abstractmethod
     def started(self, tuner: Tensors, learning_rate: Any) -> Tensors:
-        """Those scalars as they are stored, with their first values in place of zeroed ones."""
-        return tuner
+        """That state as it is stored, with initial values in place of zeroed ones."""
 
+    @abc.abstractmethod
     def tune(self, tuner: Tensors, seen: Observation) -> Tensors:
-        """The next values of those scalars, and anything else that `coefficients` needs."""
-        return {}
+        """The next state, and anything else that `coefficients` needs."""
 
+    @abc.abstractmethod
     def base_lr(
-        self, learning_rate: Scalar, tuned: Tensors, evaluate: Callable[[Any], Scalar]
+        self, learning_rate: Scalar, tuned: Tensors, setting: Callable[[str], Scalar]
     ) -> Scalar:
-        """The rate before any group's scale. `evaluate` reads a number, variable or schedule."""
-        return learning_rate
+        """The learning rate before any group's scale."""
 
+    @abc.abstractmethod
     def logs(self, tuner: Tensors) -> dict[str, float]:
         """Values for the logs of `fit`."""
-        return {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,19 +235,20 @@ class Constructor:
 
     _rule: ClassVar[type[Rule]]
     _defaults: ClassVar[dict[str, Any]] = {}  # of the shared arguments, where they differ
+    _required: ClassVar[tuple[str, ...]] = ()  # shared arguments that must not be None
 
     def _construct(self, arguments: dict[str, Any]) -> None:
         raise NotImplementedError
 
 
-def lerp(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    """Moves a running mean towards `x`. `rate` is 1 - beta."""
-    return mean + (x - mean) * rate
+def lerp(mean: tf.Tensor, x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """Moves a running mean towards `x`. `weight` is 1 - beta."""
+    return mean + (x - mean) * weight
 
 
-def lerp_positive(mean: tf.Tensor, x: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-    """The same for a divisor. At rate 1 `approach` can cancel a small x to 0."""
-    return (mean - mean * rate) + x * rate
+def lerp_positive(mean: tf.Tensor, x: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    """The same for a divisor. At weight 1 `lerp` can cancel a small x to 0."""
+    return (mean - mean * weight) + x * weight
 
 
 def corrected_root(beta_2: Scalar, t: Scalar) -> Scalar:

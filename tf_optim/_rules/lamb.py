@@ -9,7 +9,15 @@ import tensorflow as tf
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import Arguments, LearningRate, Live
 from tf_optim._rules import moments
-from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, corrected_root
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Reductions,
+    Rule,
+    Tensors,
+    Update,
+    corrected_root,
+)
 
 
 class Coefficients(NamedTuple):
@@ -23,7 +31,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class LambRule(moments.MomentRule):
+class LambRule(moments.MomentRule, Reductions):
     """Adam's direction, scaled to the length of the variable. With Adam's corrected m and v:
 
         u = m / (sqrt(v) + epsilon)
@@ -39,7 +47,6 @@ class LambRule(moments.MomentRule):
     """
 
     family = "lamb"
-    sums_pass = "statistics"
     adapts: ClassVar[bool] = True
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:

@@ -68,13 +68,13 @@ class NadamRule(moments.MomentRule):
             one_minus_beta_1=1 - now.setting("beta_1"),
             one_minus_beta_2=1 - beta_2,
             epsilon=now.setting("epsilon") * root,
-            skips_unlisted_rows=now.sparse if self.skips_unlisted_rows else 0.0,
+            skips_unlisted_rows=float(self.skips_unlisted_rows),
         )
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         m, v = moments.advance(c, g, slots)
         moved = p - (c.mean_gain * m + c.gradient_gain * g) / (tf.sqrt(v) + c.epsilon)
-        return tf.where(tf.not_equal(c.skips_unlisted_rows, 0) & tf.equal(g, 0), p, moved)
+        return tf.where(tf.not_equal(c.skips_unlisted_rows, 0), p, moved)
 
 
 @dataclasses.dataclass(frozen=True)

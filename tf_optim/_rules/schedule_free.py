@@ -51,8 +51,8 @@ class ScheduleFreeRule(Rule):
         y = beta_1 * x + (1 - beta_1) * z
 
     Gradients are taken at y, and x is the model to evaluate. `averaged_weights()` and
-    `callbacks.SwapEMAWeights` give it. `fit` ends with x in the model, and the next `fit` goes on
-    from y. This is the published rule; Keras's class ignores `beta_1`.
+    `callbacks.SwapEMAWeights` give it. Keras 3's `fit` ends with x in the model, and the next step
+    goes on from y. This is the published rule; Keras's class ignores `beta_1`.
     The state is `lead`, which is z - x, and `v`: 8 bytes per parameter.
 
     Args:

@@ -19,6 +19,7 @@ from tf_optim._rules.base import (
     Rule,
     Slot,
     Tensors,
+    Tuner,
     Update,
     lerp,
 )
@@ -39,7 +40,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class YellowFinRule(Rule):
+class YellowFinRule(Rule, Tuner):
     """Heavy-ball momentum, with the rate and momentum that suit a noisy quadratic.
 
     Each update estimates the range of curvatures [h_min, h_max], the gradient's variance C and
@@ -73,7 +74,6 @@ class YellowFinRule(Rule):
     """
 
     family = "yellowfin"
-    sums_pass = "measure"
     fixed = ("momentum",)
 
     momentum: float
@@ -216,10 +216,10 @@ class YellowFinRule(Rule):
         return new
 
     def base_lr(
-        self, learning_rate: Scalar, tuned: Tensors, evaluate: Callable[[Any], Scalar]
+        self, learning_rate: Scalar, tuned: Tensors, setting: Callable[[str], Scalar]
     ) -> Scalar:
         tuned_lr = tuned.get("used_rate", tuned["rate"])
-        return tuned_lr * (learning_rate / tuned["first_rate"]) * evaluate(self.lr_factor)
+        return tuned_lr * (learning_rate / tuned["first_rate"]) * setting("lr_factor")
 
     def coefficients(self, now: Update) -> Coefficients:
         tuned = now.tuned

@@ -67,7 +67,7 @@ class Pruning(OptimizerCallback):
         # because another callback may restore that checkpoint in its `on_train_begin`.
         if not self._members and self.model.built:
             self._build()
-            if self._engine.built:
+            if self._optimizer._is_built:
                 self._catch_up()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -82,7 +82,7 @@ class Pruning(OptimizerCallback):
 
     def _catch_up(self) -> None:
         self._members = self._members or self._select()
-        due = self._latest_pruning(int(self._engine.state.shared[ITERATIONS].numpy()))
+        due = self._latest_pruning(self._optimizer._get_state().count(ITERATIONS))
         if due is not None and due != self._done:
             sparsity = self._sparsity_at(due)
             for var_state in self._members:
@@ -90,9 +90,10 @@ class Pruning(OptimizerCallback):
             self._done = due
 
     def _select(self) -> list[VariableState]:
-        var_states = self._engine.settled().var_states
+        state = self._optimizer._get_state()
+        var_states = state.var_states
         if self._match is not None:
-            chosen = sorted(self._match.selects([var_state.source for var_state in var_states]))
+            chosen = sorted(self._match.selects(state.candidates))
             var_states = [var_states[index] for index in chosen]
         var_states = [var_state for var_state in var_states if var_state.gate is not None]
         if not var_states:

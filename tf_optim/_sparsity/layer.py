@@ -35,7 +35,7 @@ class BlockSparseDense:
 
     def __init__(
         self,
-        spec: Any,
+        layout: Any,
         block_size: int = 32,
         activation: Any = None,
         use_bias: bool = True,
@@ -47,14 +47,14 @@ class BlockSparseDense:
     ) -> None:
         super().__init__(**kwargs)
         keras = self._keras
-        self.spec = _check_layout(spec)
+        self.layout = _check_layout(layout)
         self.block_size = checks.integer("block_size", block_size, at_least=1)
-        self.units = self.spec.shape[1] * self.block_size
+        self.units = self.layout.shape[1] * self.block_size
         self.activation = keras.activations.get(activation)
         self.use_bias = checks.flag("use_bias", use_bias)
         if kernel_initializer is None:
-            connections = self.spec.sum() * self.block_size
-            limit = math.sqrt(6 / sum(connections / extent for extent in self.spec.shape))
+            connections = self.layout.sum() * self.block_size
+            limit = math.sqrt(6 / sum(connections / extent for extent in self.layout.shape))
             kernel_initializer = keras.initializers.RandomUniform(-limit, limit)
         self.kernel_initializer = keras.initializers.get(kernel_initializer)
         self.bias_initializer = keras.initializers.get(bias_initializer)
@@ -63,11 +63,11 @@ class BlockSparseDense:
         self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
-        size, count = self.block_size, int(self.spec.sum())
-        width = self.spec.shape[0] * size
+        size, count = self.block_size, int(self.layout.sum())
+        width = self.layout.shape[0] * size
         if len(input_shape) < 2 or input_shape[-1] != width:
             raise ValueError(
-                f"A layout with {self.spec.shape[0]} rows and block_size={size} needs inputs of "
+                f"A layout with {self.layout.shape[0]} rows and block_size={size} needs inputs of "
                 f"shape [batch, ..., {width}]. Received: {list(input_shape)}"
             )
         self.input_spec = self._keras.layers.InputSpec(min_ndim=2, axes={-1: width})
@@ -101,13 +101,13 @@ class BlockSparseDense:
         return kernel * tf.cast(read(self.gate), kernel.dtype)[:, None, None]
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        blocks, (rows, columns) = self._gated_blocks(), np.nonzero(self.spec)
-        pieces = tf.reshape(inputs, [-1, self.spec.shape[0], self.block_size])
+        blocks, (rows, columns) = self._gated_blocks(), np.nonzero(self.layout)
+        pieces = tf.reshape(inputs, [-1, self.layout.shape[0], self.block_size])
         pieces = tf.gather(tf.cast(pieces, blocks.dtype), rows, axis=1)
         products = tf.einsum("nki,kio->kno", pieces, blocks)
         # Sums of many blocks need more than 16 bits.
         wide = tf.cast(products, tf.float64 if blocks.dtype == tf.float64 else tf.float32)
-        sums = tf.math.unsorted_segment_sum(wide, columns, self.spec.shape[1])
+        sums = tf.math.unsorted_segment_sum(wide, columns, self.layout.shape[1])
         outputs = tf.transpose(tf.cast(sums, blocks.dtype), [1, 0, 2])
         outputs = tf.reshape(outputs, tf.concat([tf.shape(inputs)[:-1], [self.units]], 0))
         outputs.set_shape([*inputs.shape[:-1], self.units])
@@ -121,14 +121,14 @@ class BlockSparseDense:
     def dense_kernel(self) -> tf.Tensor:
         """The [inputs, outputs] kernel of the `Dense` layer that computes the same."""
         size = self.block_size
-        shape = [*self.spec.shape, size, size]
-        grid = tf.scatter_nd(np.argwhere(self.spec), self._gated_blocks(), shape)
+        shape = [*self.layout.shape, size, size]
+        grid = tf.scatter_nd(np.argwhere(self.layout), self._gated_blocks(), shape)
         return tf.reshape(tf.transpose(grid, [0, 2, 1, 3]), [-1, self.units])
 
     def get_config(self) -> dict[str, Any]:
         keras = self._keras
         return super().get_config() | {  # type: ignore[misc]
-            "layout": self.spec.astype(int).tolist(),
+            "layout": self.layout.astype(int).tolist(),
             "block_size": self.block_size,
             "activation": keras.activations.serialize(self.activation),
             "use_bias": self.use_bias,
@@ -139,9 +139,9 @@ class BlockSparseDense:
         }
 
 
-def _check_layout(spec: Any) -> np.ndarray:
+def _check_layout(layout: Any) -> np.ndarray:
     try:
-        matrix = np.asarray(spec)
+        matrix = np.asarray(layout)
     except ValueError:
         raise ValueError("The rows of `layout` must all have the same length.") from None
     if matrix.ndim != 2 or not np.isin(matrix, (0, 1)).all() or not matrix.any():

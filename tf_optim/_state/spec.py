@@ -3,17 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_optim._base import views
-from tf_optim._config import grouping
 from tf_optim._config.formats import QuantizeSpec, check_container
-from tf_optim._config.options import Options
-from tf_optim._config.selection import Membership
-from tf_optim._rules.base import Kernel, Rule, Slot
+from tf_optim._config.resolver import VariableConfig
+from tf_optim._rules.base import COLUMN_MOMENT, ROW_MOMENT, Kernel, Slot
 from tf_optim._state import quantizer as quantizer_state
 from tf_optim._state.geometry import Geometry, geometry_of
 
@@ -22,13 +19,11 @@ MIN_LOW_PRECISION_SIZE = 4096
 # A group of int8 state that is any narrower would spend over a fifth of its bytes on its range.
 MIN_INT8_RUN = 8
 
-RULE_SETTINGS = ("beta_1", "beta_2")  # those of a group's settings that are fields of the rule
 _WEIGHT_DTYPES = (tf.float32, tf.float16, tf.bfloat16, tf.float64, tf.complex64, tf.complex128)
 _SLOT_DTYPES = {"bfloat16": tf.bfloat16, "int8": tf.uint8}
 
-ROW_MOMENT, COLUMN_MOMENT = "row_moment", "column_moment"
 GRADIENT_SUM, MARKS, AVERAGE, GATE = "gradient_sum", "marks", "average", "gate"
-WEIGHT = "weight"
+WEIGHT, LISTED_ROWS = "weight", "listed_rows"
 
 
 def ranges_of(slot_name: str) -> str:
@@ -46,18 +41,6 @@ class ArraySpec(NamedTuple):
     @property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.size
-
-
-class VariableConfig(NamedTuple):
-    """What an optimizer's settings come to for one variable."""
-
-    recipe: int  # 0 is the optimizer's own, and the others are those of its groups
-    rule: Rule
-    options: Options
-    settings: dict[str, Any]  # those that its groups give
-    labels: tuple[str, ...]  # of the groups that gave them
-    memberships: tuple[Membership, ...]  # in the optimizer, and in its group's optimizer
-    names: tuple[str, ...]  # of the named groups that match, whether or not they set anything
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +72,12 @@ class StateSpec:
         return geometry_of(
             self.shape, self.gate_block, self.lazy or self.packed_gate or self.rowwise
         )
+
+    @property
+    def needs_row_mask(self) -> bool:
+        """Whether its rule also runs on rows that a sparse gradient does not list, differently."""
+        has_rows = bool(self.shape) and 0 not in self.shape and not self.takes_gradient
+        return self.config.rule.skips_unlisted_rows and has_rows and not self.lazy
 
     @property
     def rowwise(self) -> bool:
@@ -124,6 +113,8 @@ class StateSpec:
             arrays[GRADIENT_SUM] = ArraySpec(self.shape, self.compute_dtype)
             if self.lazy:
                 arrays[MARKS] = ArraySpec(self.shape[:1], tf.uint8)
+            elif self.needs_row_mask:
+                arrays[LISTED_ROWS] = ArraySpec(self.shape[:1], tf.uint8)
         if self.average_dtype:
             arrays[AVERAGE] = ArraySpec(self.shape, self.average_dtype)
         if self.gate_block:
@@ -151,53 +142,23 @@ class StateSpec:
     @functools.cached_property
     def rule_arrays(self) -> tuple[str, ...]:
         """The names of the arrays that every call of a native op takes."""
-        others = AVERAGE, GATE, *map(quantizer_of, self.qspecs)
+        others = AVERAGE, GATE, LISTED_ROWS, *map(quantizer_of, self.qspecs)
         return tuple(name for name in self.arrays if name not in others)
 
 
-def _qspec_options(kernel: Kernel) -> dict[str, str]:
-    """The option that rounds each tensor. Slots that must stay exact have none."""
-    slots = [slot for slot in kernel.slots if not slot.exact]
-    found = {slot.name: "mean_qspec" if slot.signed else "var_qspec" for slot in slots}
-    if kernel.axes:
-        found |= dict.fromkeys((ROW_MOMENT, COLUMN_MOMENT), "var_qspec")
-    return found | {WEIGHT: "param_qspec", AVERAGE: "ema_qspec"}
-
-
-def check_qspecs(rule: Rule, options: Options, groups: Sequence[grouping.Group]) -> None:
-    """Raises if a simulated format is given for a moment that the rule does not have."""
-    for name, moment in (("mean_qspec", "first moment"), ("var_qspec", "second moment")):
-        if getattr(options, name) is None:
-            continue
-        if options.state_dtype == "int8":
-            raise ValueError(f"`{name}` cannot be simulated in the format of state_dtype='int8'.")
-        rules = [rule, *(rule_with(rule, grouping.settings_of(group)) for group in groups)]
-        if not any(name in _qspec_options(each.kernel((1,))).values() for each in rules):
-            raise ValueError(
-                f"`{name}` is given, but with these settings {type(rule).__name__} keeps no "
-                f"{moment} that can be rounded."
-            )
-
-
-def _with_qspecs(spec: StateSpec, options: Options) -> StateSpec:
+def _with_qspecs(spec: StateSpec) -> StateSpec:
+    options, averaging = spec.config.options, spec.config.averaging
+    names = spec.kernel.qspec_options() | {WEIGHT: "param_qspec", AVERAGE: "ema_qspec"}
     qspecs = {}
-    for name, option in _qspec_options(spec.kernel).items():
-        qspec = getattr(options, option)
+    for name, option in names.items():
+        qspec = (
+            getattr(averaging or options, option) if name == AVERAGE else getattr(options, option)
+        )
         if qspec is not None and not spec.takes_gradient:
             dtype = spec.dtype if name == WEIGHT else spec.arrays[name].dtype
             check_container(option, qspec, dtype, f"the '{name}' of '{spec.path}'")
             qspecs[name] = qspec
     return dataclasses.replace(spec, qspecs=qspecs) if qspecs else spec
-
-
-def rule_with(rule: Rule, settings: dict[str, Any]) -> Rule:
-    """The rule as a group's settings change it. Raises if it cannot take them."""
-    changes = {name: settings[name] for name in RULE_SETTINGS if name in settings}
-    refused = [name for name in changes if getattr(rule, name, None) is None]
-    refused += [n for n in grouping.ROUTING if n in settings and n not in rule.routed_by]
-    for name in refused:
-        raise ValueError(f"A group sets `{name}`, but this {type(rule).__name__} has none.")
-    return dataclasses.replace(rule, **changes) if changes else rule
 
 
 def make_spec(index: int, variable: Any, config: VariableConfig) -> StateSpec:
@@ -219,7 +180,7 @@ def make_spec(index: int, variable: Any, config: VariableConfig) -> StateSpec:
         real_shape = shape if rank and not is_complex else ()
         config = config._replace(rule=config.rule.for_variable(path, real_shape, settings))
     rowwise = rank >= 2 and settings.get("rowwise", options.rowwise)  # a vector's rows are weights
-    rule = rule_with(config.rule, settings)
+    rule = config.rule.with_group(settings)
     kernel = rule.rowwise_kernel(shape) if rowwise else rule.kernel(shape)
 
     state_dtype = settings.get("state_dtype", options.state_dtype)
@@ -228,7 +189,7 @@ def make_spec(index: int, variable: Any, config: VariableConfig) -> StateSpec:
     narrow = geometry_of(shape, gate_block, lazy or packed_gate or rowwise).run < MIN_INT8_RUN
     if math.prod(shape) < MIN_LOW_PRECISION_SIZE or (state_dtype == "int8" and narrow):
         state_dtype = "float32"
-    averaged = options.use_ema and not takes_gradient
+    averaging = None if takes_gradient else config.averaging
     spec = StateSpec(
         index=index,
         path=path,
@@ -243,11 +204,11 @@ def make_spec(index: int, variable: Any, config: VariableConfig) -> StateSpec:
         gate_block=gate_block,
         packed_gate=packed_gate,
         accumulates=options.micro_steps > 1,
-        average_dtype=tf.as_dtype(options.ema_dtype or dtype) if averaged else None,
+        average_dtype=tf.as_dtype(averaging.ema_dtype or dtype) if averaging else None,
         takes_gradient=takes_gradient,
         qspecs={},
     )
-    return _with_qspecs(spec, options)
+    return _with_qspecs(spec)
 
 
 def _has_packed_gate(variable: Any, path: str) -> bool:

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from tf_optim._rules.base import Slot, Tensors
+from tf_optim._rules.base import COLUMN_MOMENT, ROW_MOMENT, Slot, Tensors
 from tf_optim._state import codecs
 from tf_optim._state.geometry import Geometry
-from tf_optim._state.spec import AVERAGE, COLUMN_MOMENT, ROW_MOMENT, StateSpec, ranges_of
+from tf_optim._state.spec import AVERAGE, StateSpec, ranges_of
 from tf_optim._state.variable import VariableState
 
 Noise = Callable[[], tf.Tensor]  # called only if the format needs rounding

@@ -1,22 +1,31 @@
-"""Puts the moving average, or a schedule-free rule's own, in place of the weights."""
+"""Puts the averaged weights in the model, and takes them out: EMA, SWA, Lookahead, schedule-free.
 
-import contextlib
+A variable that holds its average is in *eval mode*. The optimizer then keeps its training weights,
+and saves them with its state. Leaving eval mode gives them back, unless the variable no longer
+holds what was put there: weights that the user has set or loaded stay, and are their own average.
+
+Where the training weights cannot be kept, as in a graph or a list of weights, a schedule-free
+variable is only marked in its EVAL_MODE counter, and its next update finds the way back.
+"""
+
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import scalars
-from tf_optim._config.averages import Averaged
+from tf_optim._base import replicas, scalars, views
+from tf_optim._config.resolver import GroupResolver
+from tf_optim._rules.schedule_free import EVAL_MODE, LAG, LEAD, ScheduleFreeRule
 from tf_optim._state import counters, storage
-from tf_optim._state.spec import AVERAGE
-from tf_optim._state.state import ITERATIONS
+from tf_optim._state.bucket import Bucket
+from tf_optim._state.spec import AVERAGE, ranges_of
+from tf_optim._state.state import ITERATIONS, OptimizerState
 from tf_optim._state.variable import VariableState
-from tf_optim._step import schedule_free
-from tf_optim._step.buckets import Bucket
-from tf_optim._step.engine import Engine
+
+if TYPE_CHECKING:
+    from tf_optim._step.bucket_step import BucketStep
 
 # The widest gap between neighbouring values of an average, and the least value with that gap.
 _GRIDS = {
@@ -26,194 +35,195 @@ _GRIDS = {
 }
 
 
-def is_enabled(engine: Engine) -> bool:
-    rules = (recipe.rule for recipe in engine.resolver.recipes)
-    return engine.recipe.options.use_ema or any(map(schedule_free.is_lagging, rules))
+def is_enabled(resolver: GroupResolver) -> bool:
+    rules = (config.rule for config in resolver.configs)
+    return resolver.averaging is not None or any(isinstance(r, ScheduleFreeRule) for r in rules)
 
 
-def ends_training(engine: Engine) -> bool:
-    """Whether `fit` ends with the average. Addons' wrappers leave that to their user."""
-    return is_enabled(engine) and not isinstance(engine.recipe.options, Averaged)
-
-
-def check_enabled(engine: Engine) -> None:
-    if not is_enabled(engine):
+def check_enabled(resolver: GroupResolver) -> None:
+    if not is_enabled(resolver):
         raise ValueError("There is no average to use: create the optimizer with `use_ema=True`.")
 
 
-def is_waiting(engine: Engine) -> bool:
-    """Whether an average was loaded that has no variables to belong to until `build`."""
-    return not engine.built and bool(engine.state.shared[ITERATIONS].numpy())
+def enter_eval_mode(
+    state: OptimizerState, var_states: Iterable[VariableState]
+) -> list[VariableState]:
+    """Returns those that entered it. Call it eagerly."""
+    others = [v for v in var_states if v.spec.index not in state.training_weights]
+    entering = [v for v, due in _has_average(state, others).items() if due]
+    # An interrupt at any point leaves each variable with one of its two sets of weights.
+    for var_state in entering:
+        weights = state.training_weights[var_state.spec.index] = weights_of(var_state)
+        _assign(var_state, _average(var_state, weights))
+    _mark(state, entering, 1.0)
+    return entering
 
 
-def _moves(bucket: Bucket) -> Any:
-    """Whether each member is not frozen."""
-    stored = scalars.read(bucket.counters.variables[counters.LR_SCALES])
-    scale = counters.decode_scales(stored, bucket.overrides.apply("lr_scale", 1.0))
-    learning_rate = bucket.overrides.apply("learning_rate", np.ones(bucket.batch.size))
-    return scalars.unequal(learning_rate * scale, 0)
+def leave_eval_mode(state: OptimizerState, var_states: Iterable[VariableState]) -> None:
+    """Call it eagerly."""
+    leaving = [v for v in var_states if v.spec.index in state.training_weights]
+    _mark(state, leaving, 0.0)
+    for var_state in leaving:
+        index = var_state.spec.index
+        kept = tf.cast(tf.convert_to_tensor(state.training_weights[index]), var_state.spec.dtype)
+        if holds(var_state, _average(var_state, kept)):
+            _assign(var_state, kept)
+        elif not holds(var_state, kept):
+            _restart_average(state, var_state)
+        del state.training_weights[index]
 
 
-def _lagging_and_moving(engine: Engine, var_states: Iterable[VariableState]) -> list[VariableState]:
-    chosen, found = set(schedule_free.lagging(var_states)), []
-    for bucket in engine.buckets:
-        if not chosen.isdisjoint(bucket.var_states):
-            moves = np.asarray(_moves(bucket))
-            found += [
-                var_state
-                for var_state in bucket.var_states
-                if var_state in chosen and moves[var_state.row]
-            ]
-    return found
+def resume(state: OptimizerState, var_states: Iterable[VariableState]) -> None:
+    """Leaves eval mode before a step, except where a learning rate of 0 keeps the weights."""
+    held = [v for v in var_states if v.spec.index in state.training_weights]
+    numbers = {var_state.counters.number for var_state in held}
+    moving = {number: np.asarray(_rows_with_lr(state.buckets[number])) for number in numbers}
+    leave_eval_mode(state, [v for v in held if moving[v.counters.number][v.row]])
 
 
-def overwrite(engine: Engine, var_states: Sequence[VariableState]) -> None:
-    """Leaves alone a variable whose average has not started, and one that is frozen."""
-    count, chosen = scalars.read(engine.settled().shared[ITERATIONS]), set(var_states)
+def finalize(state: OptimizerState, var_states: Sequence[VariableState]) -> None:
+    """Overwrites the weights with their averages for good. A schedule-free rule can still go on."""
     if tf.executing_eagerly():
-        _park(engine, var_states)
-    for bucket in engine.buckets:
-        own = chosen.intersection(bucket.var_states)
-        if own and bucket.var_states[0].spec.average_dtype is not None:
-            starts = scalars.read(bucket.counters.variables[counters.AVERAGE_STARTS])
-            due = tf.logical_and(_moves(bucket), starts < count)
-            for var_state in own:
-                scalars.when(due[var_state.row], functools.partial(_adopt, var_state))
-        elif not tf.executing_eagerly():
-            for var_state in schedule_free.lagging(own):
-                schedule_free.park_within_graph(var_state, _moves(bucket)[var_state.row])
-
-
-def _park(engine: Engine, var_states: Sequence[VariableState]) -> None:
-    parking = _lagging_and_moving(
-        engine, set(var_states).difference(schedule_free.parked(var_states))
-    )
-    for var_state in parking:
-        engine.archive.held_arrays[schedule_free.key_of(var_state)] = tf.convert_to_tensor(
-            var_state.weight
-        )
-        if AVERAGE not in var_state.arrays:
-            schedule_free.to_average(var_state)
-    schedule_free.mark(engine.state, parking, True)
-
-
-def resume(engine: Engine, var_states: Sequence[VariableState]) -> None:
-    """Takes parked variables back to where training left them, unless they were since changed."""
-    leaving, held = (
-        _lagging_and_moving(engine, schedule_free.parked(var_states)),
-        engine.archive.held_arrays,
-    )
-    if not leaving:
+        enter_eval_mode(state, var_states)
+        for var_state in var_states:
+            if not _is_schedule_free(var_state):
+                kept = state.training_weights.pop(var_state.spec.index, None)
+                state.finalized |= kept is not None
         return
-    present = {var_state: tf.convert_to_tensor(var_state.weight) for var_state in leaving}
-    kept = {
-        m: tf.cast(held.get(schedule_free.key_of(m), present[m]), m.spec.dtype) for m in leaving
-    }
-    # Parking the kept weights again shows which elements are still as they were left.
-    for var_state in leaving:
-        var_state.weight.assign(kept[var_state])
-    schedule_free.mark(engine.state, leaving, False)
-    overwrite(engine, leaving)
-    for var_state in leaving:
-        untouched = tf.equal(var_state.weight, present[var_state])
-        var_state.weight.assign(present[var_state])
-        schedule_free.to_training_point(var_state)
-        storage.write(var_state.weight, kept[var_state], untouched)
-    _forget_parking(engine, leaving)
+
+    def overwrite(var_state: VariableState) -> None:
+        var_state.weight.assign(_average(var_state, tf.convert_to_tensor(var_state.weight)))
+        _mark(state, [var_state], 1.0)
+
+    for var_state, due in _has_average(state, var_states).items():
+        scalars.when(due, functools.partial(overwrite, var_state))
 
 
-def exchange(engine: Engine) -> None:
-    """Each average that has started changes places with its weights."""
-    state = engine.settled()
-    var_states = [var_state for var_state in state.var_states if AVERAGE in var_state.arrays]
+def prepare(step: "BucketStep") -> None:
+    """What a few steps in a run must do before their passes."""
+    passed = np.broadcast_to(step.passed, step.bucket.size)
+    var_states = [v for v in step.bucket.var_states if passed[v.row]]
+    if step.config.averaging is not None and not step.config.averaging.is_ema:
+        starting = scalars.both(step.passed, scalars.equal(step.t[counters.AVERAGE_STARTS], 1))
+        with tf.device(step.bucket.device):
+            is_due = scalars.total(scalars.select(starting, 1.0, 0.0)) > 0
+            scalars.when(is_due, functools.partial(_start_from_weights, var_states, starting))
+    if isinstance(step.rule, ScheduleFreeRule):
+        for var_state in var_states:
+            # The rule itself moves on from the average, but only on the elements that it updates.
+            given = step.gradients[var_state.row] is not None
+            is_partial = var_state.spec.lazy or var_state.gate is not None
+            if is_partial and (given or var_state.spec.accumulates):
+                is_marked = scalars.unequal(_entry(var_state, EVAL_MODE), 0)
+                due = scalars.both(given or step.live[var_state.row], is_marked)
+                scalars.when(due, functools.partial(_follow_lead_back, var_state))
+
+
+def _start_from_weights(var_states: Sequence[VariableState], starting: tf.Tensor) -> None:
     for var_state in var_states:
-        if var_state.spec.average_dtype != var_state.spec.dtype:
-            raise ValueError(
-                f"The average of '{var_state.spec.path}' has another dtype, so a swap would round "
-                "the weights. Use `with optimizer.averaged_weights():`."
-            )
-    count = scalars.read(state.shared[ITERATIONS])
-    for var_state in var_states:
-        started = (
-            scalars.read(var_state.counters.variables[counters.AVERAGE_STARTS])[var_state.row]
-            < count
-        )
-        scalars.when(started, functools.partial(_exchange, var_state))
+        average = var_state.arrays[AVERAGE]
+        weights = tf.cast(tf.convert_to_tensor(var_state.weight), average.dtype)
+        storage.write(average, weights, starting[var_state.row])
 
 
-def restart(engine: Engine) -> None:
-    """The present weights become their own average."""
-    for var_state in engine.settled().var_states:
-        if AVERAGE in var_state.arrays:
-            average = var_state.arrays[AVERAGE]
-            average.assign(tf.cast(tf.convert_to_tensor(var_state.weight), average.dtype))
+def _follow_lead_back(var_state: VariableState) -> None:
+    var_state.weight.assign(_along_lead(var_state, tf.convert_to_tensor(var_state.weight), 1.0))
+    var_state.counters.write(EVAL_MODE, {var_state.row: 0.0})
 
 
-def _exchange(var_state: VariableState) -> None:
-    weights = tf.convert_to_tensor(var_state.weight)
-    var_state.weight.assign(tf.convert_to_tensor(var_state.arrays[AVERAGE]))
-    var_state.arrays[AVERAGE].assign(weights)
+def _is_schedule_free(var_state: VariableState) -> bool:
+    spec = var_state.spec
+    return isinstance(spec.config.rule, ScheduleFreeRule) and not spec.takes_gradient
 
 
-def _forget_parking(engine: Engine, var_states: Sequence[VariableState]) -> None:
-    schedule_free.mark(engine.state, var_states, False)
-    for var_state in var_states:
-        engine.archive.held_arrays.pop(schedule_free.key_of(var_state), None)
+def _has_average(
+    state: OptimizerState, var_states: Iterable[VariableState]
+) -> dict[VariableState, Any]:
+    """Whether each has an average that could replace its weights, as a bool or a tensor."""
+    averaged = [v for v in var_states if AVERAGE in v.arrays or _is_schedule_free(v)]
+    due = {}
+    for number in {var_state.counters.number for var_state in averaged}:
+        rows = _rows_with_average(state.buckets[number], scalars.read(state.shared[ITERATIONS]))
+        due[number] = rows.numpy() if tf.executing_eagerly() else rows
+    return {var_state: due[var_state.counters.number][var_state.row] for var_state in averaged}
 
 
-def _adopt(var_state: VariableState) -> None:
+def _rows_with_lr(bucket: Bucket) -> tf.Tensor:
+    return scalars.unequal(bucket.lr_scales() * bucket.overrides.apply("learning_rate", 1.0), 0)
+
+
+def _rows_with_average(bucket: Bucket, iterations: tf.Tensor) -> tf.Tensor:
+    """A variable whose learning rate is 0 keeps its bits, so it has none."""
+    rows = _rows_with_lr(bucket)
+    if bucket.config.averaging is not None:
+        rows &= bucket.read(counters.AVERAGE_STARTS) < iterations
+        rows = scalars.both(bucket.config.averaging.is_ready(iterations), rows)
+    if EVAL_MODE in bucket.counters.variables:
+        rows &= scalars.equal(bucket.read(EVAL_MODE), 0)
+    return rows
+
+
+def _average(var_state: VariableState, weights: tf.Tensor) -> tf.Tensor:
+    """What takes the place of these training weights."""
+    if AVERAGE not in var_state.arrays:
+        average, constraint = _along_lead(var_state, weights, -1.0), var_state.source.constraint
+        if constraint is None:
+            return average
+        if var_state.spec.is_complex:
+            return views.as_pairs(constraint(views.from_pairs(average)))
+        return tf.cast(constraint(average), average.dtype)
     stored = tf.convert_to_tensor(var_state.arrays[AVERAGE])
-    average = tf.cast(stored, var_state.spec.dtype)
-    if stored.dtype != average.dtype and stored.dtype.size <= average.dtype.size:
-        # Weights that have never moved would only be rounded by a coarser average of themselves.
-        weights, (gap, least) = tf.convert_to_tensor(var_state.weight), _GRIDS[stored.dtype]
-        near = tf.abs(average - weights) <= gap * tf.maximum(tf.abs(weights), least)
-        opened = storage.open_elements(var_state)
-        kept = tf.reduce_all(near) if opened is None else tf.reduce_all(near) | (near & ~opened)
-        average = tf.where(kept, weights, average)
-    var_state.weight.assign(average)
+    average = tf.cast(stored, weights.dtype)
+    if stored.dtype == average.dtype or stored.dtype.size > average.dtype.size:
+        return average
+    # Weights that have never moved would only be rounded by a coarser average of themselves.
+    gap, least = _GRIDS[stored.dtype]
+    near = tf.abs(average - weights) <= gap * tf.maximum(tf.abs(weights), least)
+    opened = storage.open_elements(var_state)
+    kept = tf.reduce_all(near) if opened is None else tf.reduce_all(near) | (near & ~opened)
+    return tf.where(kept, weights, average)
 
 
-class Swap:
-    """Puts the averages in place, and keeps the weights for `undo`."""
+def _along_lead(var_state: VariableState, weights: tf.Tensor, sign: float) -> tf.Tensor:
+    """Moves schedule-free weights from their average (1), or to it (-1), in the open blocks."""
+    dtype = var_state.spec.compute_dtype
+    shift = tf.cast(sign * _entry(var_state, LAG), dtype) * storage.read_slot(var_state, LEAD)
+    moved, opened = tf.cast(weights, dtype) + shift, storage.open_elements(var_state)
+    moved = tf.cast(moved, weights.dtype)
+    return moved if opened is None else tf.where(opened, moved, weights)
 
-    def __init__(self, engine: Engine) -> None:
-        check_enabled(engine)
-        if not tf.executing_eagerly():
-            raise RuntimeError("`averaged_weights()` must be entered outside any `tf.function`.")
-        if is_waiting(engine):
-            raise ValueError(
-                "The average was loaded, but the optimizer is not built. "
-                "Call `optimizer.build(model.trainable_variables)` first."
-            )
-        var_states = [
-            var_state for var_state in engine.settled().var_states if AVERAGE in var_state.arrays
-        ]
-        lagging = schedule_free.lagging(engine.state.var_states)
-        self._engine, self._parking = (
-            engine,
-            list(set(lagging) - set(schedule_free.parked(lagging))),
+
+def _restart_average(state: OptimizerState, var_state: VariableState) -> None:
+    if AVERAGE in var_state.arrays:
+        average = var_state.arrays[AVERAGE]
+        replicas.assign(average, tf.cast(weights_of(var_state), average.dtype))
+    if _is_schedule_free(var_state):
+        state.restart(
+            f"{var_state.spec.index}_{name}" for name in (LEAD.name, ranges_of(LEAD.name))
         )
-        var_states = list(dict.fromkeys(var_states + lagging))
-        self._saved = [(m.variable, tf.convert_to_tensor(m.variable)) for m in var_states]
-        engine.swaps.add(self)
-        try:
-            overwrite(engine, var_states)
-        except BaseException:
-            self.undo()
-            raise
-
-    def undo(self) -> None:
-        self._engine.swaps.discard(self)
-        for variable, weights in self._saved:
-            variable.assign(weights)
-        _forget_parking(self._engine, self._parking)
 
 
-@contextlib.contextmanager
-def swapped(engine: Engine) -> Iterator[None]:
-    swap = Swap(engine)
-    try:
-        yield
-    finally:
-        swap.undo()
+def _entry(var_state: VariableState, name: str) -> tf.Tensor:
+    return scalars.read(var_state.counters.variables[name])[var_state.row]
+
+
+def _mark(state: OptimizerState, var_states: Iterable[VariableState], value: float) -> None:
+    """Only a schedule-free bucket has this counter."""
+    state.write_entries({var_state: {EVAL_MODE: value} for var_state in var_states})
+
+
+def weights_of(var_state: VariableState) -> tf.Tensor:
+    """The tensor shares the variable's memory until that is written."""
+    weights = views.stored_value(var_state.variable)
+    return views.as_pairs(weights) if var_state.spec.is_complex else weights
+
+
+def _assign(var_state: VariableState, weights: tf.Tensor) -> None:
+    is_complex = var_state.spec.is_complex
+    replicas.assign(var_state.variable, views.from_pairs(weights) if is_complex else weights)
+
+
+def holds(var_state: VariableState, weights: tf.Tensor) -> bool:
+    present = weights_of(var_state)
+    both_nan = tf.math.is_nan(present) & tf.math.is_nan(weights)
+    return bool(tf.reduce_all(tf.equal(present, weights) | both_nan))

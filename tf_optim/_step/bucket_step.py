@@ -1,114 +1,127 @@
-"""One bucket's part in one step: its counts, its rates and its coefficients."""
+"""One bucket's part in one step: its counts, its learning rates and its coefficients."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import Call, Gradient, Plain, Settings, SparseRows
-from tf_optim._base import replicas, scalars
+from tf_optim._backends import choice
+from tf_optim._backends.call import Call, Settings
+from tf_optim._base import replicas, scalars, views
 from tf_optim._base.scalars import Scalar, both, select
-from tf_optim._config.averages import Averaged
-from tf_optim._rules.base import Tensors, Update
+from tf_optim._rules.base import Tensors, Tuner, Update
 from tf_optim._state import counters
+from tf_optim._state.bucket import Bucket
+from tf_optim._state.state import ITERATIONS, OptimizerState
 from tf_optim._state.variable import VariableState
-from tf_optim._step import decay, gradients
-from tf_optim._step.buckets import Bucket
-from tf_optim._step.overrides import LearningRates
-
-# `OptimizerConfig.read` of the optimizer that takes the step, which a group's optimizer is not.
-Read = Callable[..., Scalar]
+from tf_optim._step import gradients, listed_rows
+from tf_optim._step.gradients import BucketGradients
+from tf_optim._step.inputs import StepInputs
 
 
-class Clock(NamedTuple):
-    """The number of updates so far."""
-
-    iterations: tf.Tensor  # as the counter holds it
-    count: Scalar
-
-    @classmethod
-    def read(cls, counter: tf.Variable) -> "Clock":
-        iterations = tf.convert_to_tensor(counter)
-        return cls(iterations, scalars.read(iterations))
+class LearningRates(NamedTuple):
+    base: Scalar
+    scale: Scalar
+    scaled: Scalar
 
 
-def _meets_idle_rows(var_state: VariableState, gradient: Gradient) -> bool:
-    """Whether the rule runs on rows that the gradient does not list."""
-    return isinstance(gradient, SparseRows) and not var_state.spec.lazy
+def read_tuner(state: OptimizerState, index: int, rule: Tuner, initial_lr: Any) -> Tensors:
+    stored = {name: tf.convert_to_tensor(views.local(v)) for name, v in state.tuner(index).items()}
+    return rule.started(stored, initial_lr)
 
 
 class BucketStep:
+    """`bucket` is the running replica's view, and `iterations` the number of updates so far."""
+
     def __init__(
-        self, bucket: Bucket, clock: Clock, read: Read, given: Sequence[Gradient] = ()
+        self, bucket: Bucket, iterations: Scalar, inputs: StepInputs, given: BucketGradients
     ) -> None:
-        self._read_of_step = functools.partial(read, iterations=clock.iterations)
-        self._with_idle: list[bool] = []
-        if bucket.config.rule.skips_unlisted_rows and given:
-            # What has been accumulated is of the kind that the latest gradient had.
-            self._with_idle = bucket.met_idle_rows = [
-                before if g is None else _meets_idle_rows(var_state, g)
-                for var_state, g, before in zip(
-                    bucket.var_states, given, bucket.met_idle_rows, strict=True
-                )
-            ]
-        if any(self._with_idle):
-            pairs = zip(given, self._with_idle, strict=True)
-            given = [
-                gradients.without_zeros(g) if idle and g is not None else g for g, idle in pairs
-            ]
-        self.bucket, self.clock, self.gradients = bucket, clock, given
-        self.recipe, self.rule, self.options = (
-            bucket.recipe,
-            bucket.config.rule,
-            bucket.config.options,
-        )
-        missing = [False] if isinstance(given, Plain) else [gradient is None for gradient in given]
-        self.all_given, self.any_given = not any(missing), not all(missing)
-        self.given = True if self.all_given else ~np.array(missing)
-        self.post_updated = bucket.post_updated() if given else frozenset()
+        self.bucket, self.iterations, self.inputs = bucket, iterations, inputs
+        self.config, self.gradients, self.passed = bucket.config, given.values, given.passed
+        self.rule, self.options = self.config.rule, self.config.options
+        present = [gradient is not None for gradient in given.values]
+        self.all_given, self.any_given = all(present), any(present)
+        self.given = True if self.all_given else np.array(present)
+        self.any_passed = bool(np.any(given.passed))
+        self.post_updated = bucket.post_updated()
         self.tuned: Tensors = {}
 
-    def _entries(self, name: str) -> Scalar:
-        return scalars.read(self.bucket.counters.variables[name])
+    @classmethod
+    def upcoming(cls, state: OptimizerState, number: int, inputs: StepInputs) -> "BucketStep":
+        """A bucket's part in the next update, as far as that is known before its gradients."""
+        bucket = state.buckets[number].local()
+        step = cls(bucket, scalars.read(state.shared[ITERATIONS]), inputs, BucketGradients([]))
+        if isinstance(step.rule, Tuner):
+            index, initial_lr = step.config.optimizer_index, step.config.optimizer.initial_lr
+            step.tuned = read_tuner(state, index, step.rule, initial_lr)
+        return step
+
+    # Which variables take part
 
     @property
-    def takes_part(self) -> bool:
+    def has_work(self) -> bool:
         """Whether a backend has anything to do."""
-        return self.any_given or self.options.micro_steps > 1
+        return self.any_given or (self.options.micro_steps > 1 and self.any_passed)
 
     @functools.cached_property
     def live(self) -> Any:
-        """Which members have had a gradient since the latest update, this one included."""
+        """Which have had a gradient since the latest update, this one included."""
         if self.all_given or self.options.micro_steps == 1:
             return self.given
-        return scalars.unequal(select(self.given, 1.0, self._entries(counters.MARKS)), 0)
+        marks = select(self.given, 1.0, self.bucket.read(counters.MARKS))
+        return both(self.passed, scalars.unequal(marks, 0))
+
+    @property
+    def active(self) -> Any:
+        """Which are not frozen. A flush is passed no variables, so it goes by their gradients."""
+        return self.live if self.inputs.flush else self.passed
+
+    # Scalars
 
     @functools.cached_property
     def starts(self) -> dict[str, Scalar]:
-        """The update before each member's first one, which is this one if it has had none."""
-        names = [counters.FIRST_STEPS, *[counters.AVERAGE_STARTS] * self.options.use_ema]
-        return {name: scalars.minimum(self._entries(name), self.clock.count) for name in names}
+        """The updates that each variable has missed, which is all so far if it has had none."""
+        names = [counters.FIRST_STEPS]
+        if self.config.averaging is not None:
+            names.append(counters.AVERAGE_STARTS)
+        return {name: scalars.minimum(self.bucket.read(name), self.iterations) for name in names}
 
     @functools.cached_property
     def t(self) -> dict[str, Scalar]:
-        number = self.clock.count + 1
+        number = self.iterations + 1
         return {name: number - start for name, start in self.starts.items()}
 
-    def rates(self, own: Any = None) -> LearningRates:
-        """`own` stands in for the rate of the bucket's optimizer."""
-        recipe, overrides = self.recipe, self.bucket.overrides
-        evaluate = functools.partial(recipe.evaluate, iterations=self.clock.iterations)
-        own = recipe.owner._rate_source() if own is None else own
-        base = recipe.rule.base_lr(evaluate(own), self.tuned, evaluate)
-        base = overrides.base_lrs(base, evaluate)
-        slowing = self.setting("decay")
-        if not scalars.is_zero(slowing):
-            base = base / (1 + slowing * self.clock.count)
-        base = self.rule.scheduled_lr(base, self.clock.count + 1, self.setting)
-        default = overrides.apply("lr_scale", 1.0)
-        scale = counters.decode_scales(self._entries(counters.LR_SCALES), default)
+    def _read(self, name: str) -> Scalar:
+        key = self.config.optimizer_index, name
+        return self.inputs.read(key, self.config.optimizer.get(name))
+
+    def setting(self, name: str) -> Scalar:
+        """Its value in this update, with the groups' values in place."""
+        if name == "weight_decay":
+            return self.weight_decay
+        return self.bucket.overrides.apply(name, self._read(name))
+
+    @functools.cached_property
+    def weight_decay(self) -> Scalar:
+        """Each variable's, as the user gave it."""
+        name, decayed = self.rule.decay_setting, self.inputs.decayed
+        own = 0.0 if self.config.optimizer.get(name) is None else self._read(name)
+        if decayed is None:
+            return self.bucket.overrides.apply("weight_decay", own)
+        return select(np.array([views.key_of(v) in decayed for v in self.bucket.sources]), own, 0.0)
+
+    def learning_rates(self) -> LearningRates:
+        base = self.inputs.read((self.config.optimizer_index, "learning_rate"))
+        if isinstance(self.rule, Tuner):
+            base = self.rule.base_lr(base, self.tuned, self.setting)
+        base = self.bucket.overrides.learning_rates(base, self.inputs.read)
+        decay = self.setting("decay")
+        if not scalars.is_zero(decay):
+            base = base / (1 + decay * self.iterations)
+        base = self.rule.scheduled_lr(base, self.iterations + 1, self.setting)
+        scale = self.bucket.lr_scales()
         if self.options.warmup_steps:
             scale = scale * self._warmup_factor
         return LearningRates(base, scale, scale * base)
@@ -116,108 +129,100 @@ class BucketStep:
     @functools.cached_property
     def _warmup_factor(self) -> Scalar:
         steps = self.options.warmup_steps
-        return scalars.minimum((self.clock.count + 1) / steps, 1.0) if steps else 1.0
+        return scalars.minimum((self.iterations + 1) / steps, 1.0) if steps else 1.0
 
-    def setting(self, name: str) -> Scalar:
-        """Its value in this update, with the groups' values in place."""
-        if name == "weight_decay":
-            return self.weight_decay
-        return self.bucket.overrides.apply(name, self.recipe.read(name, self.clock.iterations))
+    def _update(self, rates: LearningRates) -> Update:
+        weight_decay = self.rule.decay_per_lr(self.weight_decay, rates.base, self._warmup_factor)
+        carried = {name: self.bucket.read(name) for name in self.rule.carried}
+        t = self.t[counters.FIRST_STEPS]
+        return Update(t, *rates, self.setting, self.tuned, weight_decay, carried, self.live)
 
-    @functools.cached_property
-    def weight_decay(self) -> Scalar:
-        """Each member's, as the user gave it."""
-        name = self.rule.decay_setting
-        is_off = self.recipe.get(name) is None
-        own = 0.0 if is_off else self.recipe.read(name, self.clock.iterations)
-        return decay.of_members(self.bucket, own)
+    def _average_settings(self) -> dict[str, Scalar]:
+        averaging = self.config.averaging
+        if averaging is None:
+            return {}
+
+        def read(name: str) -> Scalar:
+            return self.inputs.read((0, name), getattr(averaging, name))
+
+        update = averaging.update(self.iterations, self.t[counters.AVERAGE_STARTS], read)
+        moves = self.active if averaging.is_ema else self.live
+        weight, overwrite = (x if scalars.is_zero(x) else select(moves, x, 0.0) for x in update)
+        return {"average_weight": weight, "overwrite": overwrite}
 
     def call(self, settings: Settings) -> Call:
         """Adds to the step's own settings all that an update of this bucket needs."""
-        bucket, options = self.bucket, self.options
-        self.used_rates = rates = self.rates()
-        self._now = now = self._update(rates, self._with_idle)
+        self._rates = self.learning_rates()
+        self._now = now = self._update(self._rates)
         settings = settings._replace(
             # It keys the random bits, and tells a backend when the average starts.
-            step=self.t[counters.AVERAGE_STARTS if options.use_ema else counters.FIRST_STEPS],
-            learning_rate=rates.learning_rate,
+            step=self.t.get(counters.AVERAGE_STARTS, now.t),
+            learning_rate=now.learning_rate,
             weight_decay=0.0 if self.rule.owns_decay else now.weight_decay,
             **self._average_settings(),
         )
-        if bucket.rounds_at_random:
-            settings = settings._replace(streams=self._entries(counters.STREAMS) + bucket.positions)
-        return Call(settings, self.rule.coefficients(now), self.live, self.post_updated)
+        if self.bucket.rounds_at_random:
+            streams = self.bucket.read(counters.STREAMS) + self.bucket.positions
+            settings = settings._replace(streams=streams)
+        masks = listed_rows.masks(self.bucket.var_states, self.gradients)
+        call = self.plain_call(settings)
+        return call._replace(coefficients=self.rule.coefficients(now), row_masks=masks)
 
-    def _update(self, rates: LearningRates, with_idle: Sequence[bool]) -> Update:
-        weight_decay = self.rule.decay_per_lr(self.weight_decay, rates.base, self._warmup_factor)
-        carried = {name: self._entries(name) for name in self.rule.carried}
-        sparse = (
-            np.array(with_idle, np.float64) if len(set(with_idle)) > 1 else float(any(with_idle))
-        )
-        t, live = self.t[counters.FIRST_STEPS], self.live
-        return Update(t, *rates, self.setting, self.tuned, weight_decay, carried, live, sparse)
+    def plain_call(self, settings: Settings) -> Call:
+        """Enough to measure."""
+        whole = self.inputs.is_whole_function
+        return Call(settings, (), self.live, self.post_updated, is_whole_function=whole)
 
-    def carried_after(self, updated: Any) -> dict[str, Scalar]:
-        """The next values of what the rule keeps in the ledger."""
-        values = self.rule.carry(self._now).items()
-        return {name: select(updated, value, self._now.carried[name]) for name, value in values}
+    # Running
 
-    def _average_settings(self) -> dict[str, Scalar]:
-        options = self.options
-        if not options.use_ema:
-            return {}
-        momentum, t = options.ema_momentum, self.t[counters.AVERAGE_STARTS]
-        if isinstance(options, Averaged):
-            # A wrapper leaves alone what has no gradient, or Lookahead would move frozen layers.
-            scheduled_lr = options.pace(self.clock.count, self._read_of_step)
-            return {name: select(self.live, value, 0.0) for name, value in scheduled_lr.items()}
-        if options.ema_warmup:
-            momentum = scalars.minimum((1 + t) / (10 + t), momentum)
-        settings = {"average_weight": select(scalars.equal(t, 1), 1.0, 1 - momentum)}
-        if options.ema_overwrite_frequency:
-            due = scalars.equal((self.clock.count + 1) % options.ema_overwrite_frequency, 0)
-            settings["overwrite"] = select(due, 1.0, 0.0)
-        return settings
+    def measure(self, call: Call) -> tf.Tensor:
+        with tf.device(self.bucket.device):
+            return choice.runner_of(self.bucket).measure(self.gradients, call)
 
-    def entries_after(
-        self, has_run: Any, accepted: Any, closing: Any
-    ) -> list[tuple[tf.Variable, Scalar]]:
-        """The ledger's next values. A start holds even if the step is skipped."""
-        values = dict(self.starts)
-        for name, start in self.starts.items():
-            due = both(has_run, self.live if name == counters.FIRST_STEPS else True)
-            values[name] = start if due is True else select(due, start, self._entries(name))
-        if self.rule.carried:
-            values |= self.carried_after(both(accepted, closing))
-        if self.options.micro_steps > 1:
-            mark = (
-                counters.PART
-                if self.options.sums_locally and replicas.count() > 1
-                else counters.WHOLE
-            )
-            marks = select(closing, 0.0, select(self.live, np.full(len(self.gradients), mark), 0.0))
-            values[counters.MARKS] = select(accepted, marks, self._entries(counters.MARKS))
-        return [(self.bucket.counters.variables[name], value) for name, value in values.items()]
+    def apply(self, call: Call) -> tf.Tensor:
+        with tf.device(self.bucket.device):
+            return choice.runner_of(self.bucket).apply(self.gradients, call)
 
     def apply_rule(
         self, var_state: VariableState, gradient: Any, call: Call, learning_rate: Any
     ) -> tf.Tensor:
-        """The bare rule on one member, at another rate if one is given."""
-        settings, coefficients, rates = call.settings, call.coefficients, self.used_rates
+        """Only the rule, on one variable, and at another learning rate if one is given."""
+        settings, coefficients = call.settings, call.coefficients
         checked = gradients.prepared(gradient, var_state.spec)
         if learning_rate is not None:
-            learning_rate = scalars.read(learning_rate)
-            base = tf.math.divide_no_nan(scalars.tensor(learning_rate), scalars.tensor(rates.scale))
-            settings, rates = (
-                settings._replace(learning_rate=learning_rate),
-                LearningRates(base, rates.scale, learning_rate),
-            )
-        with_idle = self.rule.skips_unlisted_rows and _meets_idle_rows(var_state, checked)
-        if with_idle:
-            checked = gradients.without_zeros(checked)
-        if learning_rate is not None or self.rule.skips_unlisted_rows:
-            coefficients = self.rule.coefficients(self._update(rates, [with_idle]))
-        with tf.device(self.bucket.batch.device):
-            return self.bucket.runner_of_rule(var_state).apply(
-                [checked], Call(settings, coefficients)
-            )
+            scaled, scale = scalars.read(learning_rate), self._rates.scale
+            base = tf.math.divide_no_nan(scalars.tensor(scaled), scalars.tensor(scale))
+            settings = settings._replace(learning_rate=scaled)
+            coefficients = self.rule.coefficients(self._update(LearningRates(base, scale, scaled)))
+        masks = listed_rows.masks([var_state], [checked])
+        if var_state.spec.accumulates and var_state.row in call.row_masks:
+            masks = {var_state.row: call.row_masks[var_state.row]}
+        with tf.device(self.bucket.device):
+            runner = choice.rule_runner_of(self.bucket, var_state)
+            return runner.apply([checked], Call(settings, coefficients, row_masks=masks))
+
+    # Afterwards
+
+    def carried_after(self, updated: Any) -> dict[str, Scalar]:
+        """The next values of the rule's own counters."""
+        values = self.rule.carry(self._now).items()
+        return {name: select(updated, value, self._now.carried[name]) for name, value in values}
+
+    def counters_after(self, accepted: Any, closing: Any) -> Mapping[str, Scalar]:
+        """A start holds even if the step is skipped, and a frozen variable misses each update."""
+        updated, values = both(accepted, closing), {}
+        for name, start in self.starts.items():
+            if name == counters.FIRST_STEPS and self.live is not True:
+                start = select(self.live, start, self.bucket.read(name))
+            if self.active is not True:
+                missed = self.bucket.read(name) + select(updated, 1.0, 0.0)
+                start = select(self.active, start, missed)
+            values[name] = start
+        if self.rule.carried and self.any_passed:
+            values |= self.carried_after(both(updated, self.active))
+        if self.options.micro_steps > 1:
+            is_part = self.options.sums_locally and replicas.count() > 1
+            mark = np.full(self.bucket.size, counters.PART if is_part else counters.WHOLE)
+            marks = select(closing, 0.0, select(self.live, mark, 0.0))
+            values[counters.MARKS] = select(accepted, marks, self.bucket.read(counters.MARKS))
+        return values

@@ -16,30 +16,28 @@ def scale_to(limit: float, sums: Scalar) -> Scalar:
     return limit / scalars.maximum(sums[..., CLIPPED_SQUARES] ** 0.5, limit)
 
 
-def _own_bound(bucket_step: BucketStep, name: str) -> float:
-    return bucket_step.recipe.options.bound(name) if bucket_step.bucket.config.recipe else 0.0
+def _own_bound(step: BucketStep, name: str) -> float:
+    return step.config.optimizer.options.bound(name) if step.config.optimizer_index else 0.0
 
 
-def needs_norm(bucket_step: BucketStep) -> bool:
-    return bool(_own_bound(bucket_step, "clipnorm") or _own_bound(bucket_step, "global_clipnorm"))
+def needs_norm(step: BucketStep) -> bool:
+    return bool(_own_bound(step, "clipnorm") or _own_bound(step, "global_clipnorm"))
 
 
-def own(bucket_step: BucketStep, settings: Settings) -> Settings:
-    limit = _own_bound(bucket_step, "clipvalue")
+def with_own_clipvalue(step: BucketStep, settings: Settings) -> Settings:
+    limit = _own_bound(step, "clipvalue")
     return settings._replace(clip_value=limit) if limit else settings
 
 
 def own_scales(measured: Mapping[BucketStep, Scalar]) -> dict[BucketStep, Scalar]:
     """The global norm of a group's optimizer covers that optimizer's variables."""
     scales, together = {}, collections.defaultdict(list)
-    for bucket_step, sums in measured.items():
-        if limit := _own_bound(bucket_step, "clipnorm"):
-            scales[bucket_step] = scale_to(limit, sums)
-        elif limit := _own_bound(bucket_step, "global_clipnorm"):
-            together[bucket_step.recipe, limit].append(bucket_step)
-    for (_, limit), bucket_steps in together.items():
-        total = functools.reduce(
-            operator.add, (scalars.total(measured[bucket_step]) for bucket_step in bucket_steps)
-        )
-        scales |= dict.fromkeys(bucket_steps, scale_to(limit, total))
+    for step, sums in measured.items():
+        if limit := _own_bound(step, "clipnorm"):
+            scales[step] = scale_to(limit, sums)
+        elif limit := _own_bound(step, "global_clipnorm"):
+            together[step.config.optimizer_index, limit].append(step)
+    for (_, limit), steps in together.items():
+        total = functools.reduce(operator.add, (scalars.total(measured[step]) for step in steps))
+        scales |= dict.fromkeys(steps, scale_to(limit, total))
     return scales

@@ -2,18 +2,37 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
+from tf_optim._state.bucket import Bucket
 from tf_optim._state.spec import StateSpec
-from tf_optim._step.buckets import Bucket
+from tf_optim._state.state import ITERATIONS, MICRO_STEP, SKIPPED_STEPS, OptimizerState
+from tf_optim._state.stats import STREAK
+from tf_optim._step.gradients import BucketGradients
 
 
 class GradientWarnings:
     def __init__(self) -> None:
         self._missing: set[int] = set()  # positions, like the next
         self._dense: set[int] = set()
+        self._calls, self._progress, self._is_stalled = 0, [-1], False
+
+    def call_in_stock_wrapper(self, state: OptimizerState) -> None:
+        """Such a wrapper shows its optimizer no step that it skips, so only the counters tell."""
+        self._calls += 1
+        if self._calls % (STREAK - 1) != 1:
+            return
+        progress = [*map(state.count, (ITERATIONS, SKIPPED_STEPS, MICRO_STEP))]
+        was_stalled, self._is_stalled = self._is_stalled, progress == self._progress
+        self._progress = progress
+        if self._is_stalled and not was_stalled:
+            warnings.warn(
+                f"Keras's LossScaleOptimizer has skipped {STREAK - 1} steps in a row, so some "
+                "gradient is not finite at any scale. Wrap the optimizer in "
+                "`tf_optim.LossScaleOptimizer`, which names the variable.",
+                stacklevel=1,
+            )
 
     def missing(self, specs: Sequence[StateSpec]) -> None:
         if _are_news(specs, self._missing):
@@ -23,12 +42,12 @@ class GradientWarnings:
                 stacklevel=5,
             )
 
-    def dense_tables(self, buckets: Sequence[Bucket], gradients: Sequence[Sequence[Any]]) -> None:
+    def dense_tables(self, buckets: Sequence[Bucket], gradients: Sequence[BucketGradients]) -> None:
         specs = [
             bucket.var_states[row].spec
             for bucket, own in zip(buckets, gradients, strict=True)
             for row in bucket.lazy_tables
-            if isinstance(own[row], tf.Tensor)
+            if isinstance(own.values[row], tf.Tensor)
         ]
         if _are_news(specs, self._dense):
             warnings.warn(

@@ -1,24 +1,97 @@
 """Turns what the user passes into what a backend takes."""
 
+import collections
+import itertools
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import SparseRows
-from tf_optim._base import scalars, views
+from tf_optim._backends.call import Gradient, SparseRows
+from tf_optim._base import replicas, scalars, views
 from tf_optim._base.scalars import Scalar
+from tf_optim._config.options import Options
+from tf_optim._state.bucket import Bucket
 from tf_optim._state.spec import StateSpec
+from tf_optim._state.state import OptimizerState
 
 _NARROW_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
-_TRACE = 1e-25  # still a normal float32 after a loss scale and a clip
+
+
+class BucketGradients(NamedTuple):
+    """A variable that was not passed to the step is frozen: none of its state moves."""
+
+    values: list[Gradient]  # None also for a variable that was passed without a gradient
+    passed: Any = True  # or a boolean array
+
+    @classmethod
+    def of(cls, values: list[Gradient], passed: np.ndarray) -> "BucketGradients":
+        return cls(values, True if passed.all() else passed)
+
+
+def summed(
+    state: OptimizerState, options: Options, gradients: Sequence[Any], variables: Sequence[Any]
+) -> list[Any]:
+    """The gradients of all replicas together, except those that are accumulated locally."""
+    anchor = state.var_states[0].variable
+    replicas.check_context(anchor)
+    if replicas.count() == 1:
+        return list(gradients)
+    given = [k for k, gradient in enumerate(gradients) if gradient is not None]
+    largest = {k: state.of(variables[k]).spec.takes_gradient for k in given}
+    if options.sums_locally:
+        if not views.is_mirrored(anchor):
+            raise ValueError(
+                "`accumulate_locally=True` needs a copy of the variables on each replica, which "
+                f"{type(tf.distribute.get_strategy()).__name__} does not keep."
+            )
+        largest = {k: True for k in largest if largest[k]}
+    tensors = [_as_tensor(gradients[k], variables[k]) for k in largest]
+    totals = dict(zip(largest, replicas.combine(tensors, [*largest.values()]), strict=True))
+    return [totals.get(k, gradient) for k, gradient in enumerate(gradients)]
+
+
+def by_bucket(
+    state: OptimizerState, options: Options, gradients: Sequence[Any], variables: Sequence[Any]
+) -> tuple[list[BucketGradients], list[StateSpec]]:
+    """The checked gradients, and the variables that were passed without one."""
+    sources = [source for bucket in state.buckets for source in bucket.sources]
+    if len(sources) == len(variables) and all(map(operator.is_, sources, variables)):
+        ends = itertools.accumulate((bucket.size for bucket in state.buckets), initial=0)
+        parts = [list(gradients[start:end]) for start, end in itertools.pairwise(ends)]
+        if all(map(Bucket.fits_exactly, state.buckets, parts)):
+            return list(map(BucketGradients, parts)), []
+    var_states = list(map(state.of, variables))
+    refuse_repeats([var_state.spec.index for var_state in var_states], variables)
+    values: list[list[Any]] = [[None] * bucket.size for bucket in state.buckets]
+    passed, missing = [np.zeros(bucket.size, bool) for bucket in state.buckets], []
+    for var_state, gradient in zip(var_states, gradients, strict=True):
+        number, row, spec = var_state.counters.number, var_state.row, var_state.spec
+        passed[number][row] = True
+        if gradient is not None:
+            values[number][row] = prepared(gradient, spec)
+        elif options.zero_grads and not spec.takes_gradient:
+            values[number][row] = tf.zeros(spec.shape, spec.dtype)
+        else:
+            missing.append(spec)
+    if len(missing) == len(variables):
+        raise ValueError(f"No gradients provided for any variable: {[x.path for x in missing]}.")
+    return list(map(BucketGradients.of, values, passed)), missing
+
+
+def refuse_repeats(keys: Sequence[Any], variables: Sequence[Any]) -> None:
+    if len(set(keys)) != len(keys):
+        repeated = variables[keys.index(collections.Counter(keys).most_common(1)[0][0])]
+        raise ValueError(f"Variable '{views.path_of(repeated)}' is listed twice.")
 
 
 def prepared(gradient: Any, spec: StateSpec) -> tf.Tensor | SparseRows:
     return _for_backend(_checked(gradient, spec))
 
 
-def as_tensor(gradient: Any, variable: Any) -> tf.Tensor | tf.IndexedSlices:
+def _as_tensor(gradient: Any, variable: Any) -> tf.Tensor | tf.IndexedSlices:
     if isinstance(gradient, tf.IndexedSlices):
         return gradient
     return tf.convert_to_tensor(gradient, dtype_hint=variable.dtype)
@@ -81,15 +154,6 @@ def _for_backend(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor | SparseRo
     count = ids.shape[0] if ids.shape.rank and ids.shape[0] is not None else tf.size(ids)
     negated, order = tf.math.top_k(-ids, count)
     return SparseRows(gradient.values, -negated, tf.cast(order, tf.int64))
-
-
-def without_zeros(gradient: Any) -> Any:
-    """Puts a trace in place of each 0 in listed rows, so that a rule can tell which they are."""
-    values = gradient.values
-    values = tf.cast(values, tf.float32) if values.dtype in _NARROW_FLOATS else values
-    return gradient._replace(
-        values=tf.where(tf.equal(values, 0), tf.cast(_TRACE, values.dtype), values)
-    )
 
 
 def unscaled(gradients: Sequence[Any], variables: Sequence[Any], divisor: Scalar) -> list[Any]:

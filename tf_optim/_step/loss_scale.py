@@ -1,7 +1,6 @@
 """The state and the policy of dynamic loss scaling."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -65,36 +64,23 @@ class DynamicScale(NamedTuple):
 
 
 class LossScaling(NamedTuple):
-    """What a loss-scaling wrapper adds to one step."""
+    """What loss scaling adds to one step."""
 
-    divisor: Scalar  # by which the gradients are still scaled
-    dynamic: DynamicScale | None  # which the step adapts
+    divisor: Scalar = 1.0  # by which the gradients are still scaled
+    dynamic: DynamicScale | None = None  # which the step adapts
     # Whether every replica's raw gradients were finite, if they have since been changed.
     finite: tf.Tensor | None = None
 
+    @property
+    def detects_overflow(self) -> bool:
+        return self.dynamic is not None or self.finite is not None
 
-def judged(scaling: LossScaling, raw: Sequence[Any], summed: bool) -> LossScaling:
+
+def with_finite_test(scaling: LossScaling, raw: Sequence[Any], summed: bool) -> LossScaling:
     """Records an overflow, before code that could hide it gets the gradients."""
     if scaling.finite is not None:
         return scaling
     overflows = tf.cast(~gradients.all_finite(raw), tf.float32)
     if not summed:
-        (overflows,) = replicas.combine([overflows], [False])
+        (overflows,) = replicas.total([overflows])
     return scaling._replace(finite=tf.equal(overflows, 0))
-
-
-def warn_if_collapsed(wrapper: Any) -> None:
-    """A stock wrapper shows its optimizer no step that it skips, so its scale is the only sign."""
-    if getattr(wrapper, "dynamic", False):  # tf_keras's, which goes no lower than 1
-        scale = float(wrapper.loss_scale)
-        collapsed = scale == 1 < wrapper.initial_scale and not wrapper.dynamic_counter.numpy()
-    else:
-        scale = float(wrapper.dynamic_scale.numpy()) if hasattr(wrapper, "dynamic_scale") else 1.0
-        collapsed = scale < 2.0**-24
-    if collapsed:
-        warnings.warn(
-            f"Keras's LossScaleOptimizer has skipped so many steps that its scale is {scale:.2g}, "
-            "so some gradient is not finite at any scale. Wrap the optimizer in "
-            "`tf_optim.LossScaleOptimizer`, which names the variable.",
-            stacklevel=2,
-        )

@@ -4,27 +4,32 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_optim._backends.call import SKIP, UPDATE, Batch, Call, Gradient
+from tf_optim._backends import choice
+from tf_optim._backends.call import SKIP, UPDATE, Call, Gradient
 from tf_optim._backends.portable.work import Context
 from tf_optim._base import scalars, views
 from tf_optim._quantization import site
 from tf_optim._state import storage
+from tf_optim._state.bucket import Bucket
 from tf_optim._state.spec import AVERAGE, GRADIENT_SUM, WEIGHT, quantizer_of
 from tf_optim._state.variable import VariableState
+from tf_optim._step.bucket_step import BucketStep
 
 
-def finish(batch: Batch, gradients: Sequence[Gradient], call: Call, all_given: bool) -> None:
-    """Constrains and rounds what was stepped, and advances the averages left to this stage."""
-    options = batch.options
-    if all_given and not (call.post_updated or options.mean_qspec or options.var_qspec):
+def finish(step: BucketStep, call: Call) -> None:
+    """Constrains and rounds what was stepped, and advances the averages that had to wait."""
+    options, averages = step.options, step.config.averaging is not None
+    if step.all_given and not (call.post_updated or options.mean_qspec or options.var_qspec):
         return
-    due = []
-    for var_state, gradient in zip(batch.var_states, gradients, strict=True):
+    batch, due = choice.batch_of(step.bucket), []
+    passed = np.broadcast_to(step.passed, batch.size)
+    for var_state, gradient in zip(batch.var_states, step.gradients, strict=True):
         changes = var_state.row in call.post_updated or var_state.spec.qspecs
         stepped = gradient is not None or var_state.spec.accumulates
-        if (changes and stepped) or (gradient is None and options.use_ema):
+        if passed[var_state.row] and ((changes and stepped) or (gradient is None and averages)):
             due.append((var_state, gradient is not None))
 
     def work() -> None:
@@ -34,7 +39,7 @@ def finish(batch: Batch, gradients: Sequence[Gradient], call: Call, all_given: b
                 scalars.when(
                     given or call.live[var_state.row], functools.partial(_reshape, context)
                 )
-            if options.use_ema and (not given or var_state.row in call.post_updated):
+            if averages and (not given or var_state.row in call.post_updated):
                 weights = tf.convert_to_tensor(var_state.weight)
                 context.advance_average(weights, functools.partial(_round, context, AVERAGE))
 
@@ -82,11 +87,15 @@ def _round(context: Context, name: str, value: tf.Tensor) -> tf.Tensor:
     ).round(value)
 
 
-def take_gradient(var_state: VariableState, gradient: tf.Tensor | None, action: Any) -> None:
-    """Keras's float8 layers pass a variable's next value as its gradient.
+def take_gradients(bucket: Bucket, gradients: Sequence[Gradient], action: Any, flush: bool) -> None:
+    """Keras's float8 layers pass a variable's next value as its gradient."""
+    for var_state, gradient in zip(bucket.var_states, gradients, strict=True):
+        if gradient is not None or flush:
+            _take_gradient(var_state, gradient, action)
 
-    Those values are running maxima, so micro-steps combine by their maximum. A flush brings None.
-    """
+
+def _take_gradient(var_state: VariableState, gradient: tf.Tensor | None, action: Any) -> None:
+    """The values are running maxima, so micro-steps combine by their maximum."""
 
     def work() -> None:
         value = var_state.arrays[GRADIENT_SUM] if gradient is None else gradient

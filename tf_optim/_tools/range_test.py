@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, front_ends, rollback, scalars
+from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
+from tf_optim._keras import loss_scale
 from tf_optim._keras.optimizer import Optimizer
 from tf_optim._tools import figures
 
@@ -129,12 +130,11 @@ def find_learning_rate(
             return tf.cast(low * tf.exp(math.log(end / low) * progress), tf.float32)
 
     rates = np.geomspace(low, end, steps).tolist()
-    recorder = type("Recorder", (_Recorder, keras.callbacks.Callback), {})(
-        found, rates, optimizer, keras.utils.Progbar(steps, verbose=int(bool(verbose)))
-    )
+    copy = _copy_of(outer, Ramp(), model)
+    bar = keras.utils.Progbar(steps, verbose=int(bool(verbose)))
+    recorder = type("Recorder", (_Recorder, keras.callbacks.Callback), {})(found, rates, copy, bar)
     metrics = [variable for metric in model.metrics for variable in metric.variables]
-    with rollback.afterwards([outer, *model.variables, *metrics]), _with_a_new_trace(model):
-        _set_rate(optimizer, Ramp())
+    with _values_kept([*model.variables, *metrics]), _with_a_new_trace(model, copy):
         model.fit(
             **data,
             class_weight=class_weight,
@@ -149,27 +149,61 @@ def find_learning_rate(
 
 
 def _own_rate(optimizer: Any) -> float:
-    rate = compat.rate_as_given(optimizer)
+    rate = compat.learning_rate_as_given(optimizer)
     own = 0.0 if rate is None or scalars.is_schedule(rate) else float(scalars.read(rate))
     return own or _LOW_START
 
 
-def _set_rate(optimizer: Any, schedule: Any) -> None:
-    if isinstance(optimizer, Optimizer):
-        optimizer._engine.archive.traced = False  # no warning is due, as the step is traced anew
-        for recipe in optimizer._engine.resolver.recipes:
-            recipe.set("warmup_steps", 0)
-    optimizer.learning_rate = schedule
+def _copy_of(outer: Any, schedule: Any, model: Any) -> Any:
+    """The optimizer, in any loss-scaling wrapper, with its state and another learning rate."""
+    optimizer = getattr(outer, "inner_optimizer", outer)
+    with replicas.scope_of(optimizer):
+        copy = type(optimizer).from_config(optimizer.get_config())
+        if isinstance(optimizer, Optimizer):
+            copy.gradient_transformers = optimizer.gradient_transformers
+            copy._set_setting("warmup_steps", 0)
+            copy._load(optimizer._snapshot())
+        else:
+            _copy_stock_state(optimizer, copy, model.trainable_variables)
+        copy.learning_rate = schedule
+        return copy if outer is optimizer else _wrapped_like(outer, copy)
+
+
+def _copy_stock_state(optimizer: Any, copy: Any, variables: list[Any]) -> None:
+    def state_of(own: Any) -> list[Any]:
+        return own.variables() if callable(own.variables) else own.variables
+
+    if int(optimizer.iterations.numpy()):
+        (copy._create_all_weights if hasattr(copy, "get_slot") else copy.build)(variables)
+        copy.set_weights([variable.numpy() for variable in state_of(optimizer)])
+
+
+def _wrapped_like(wrapper: Any, optimizer: Any) -> Any:
+    config = {k: v for k, v in wrapper.get_config().items() if k != "inner_optimizer"}
+    return type(wrapper)(optimizer, **config | {"initial_scale": loss_scale.current_scale(wrapper)})
 
 
 @contextlib.contextmanager
-def _with_a_new_trace(model: Any) -> Iterator[None]:
-    """Of one step per call. The model's own trace and history come back afterwards."""
-    names = ("train_function", "train_tf_function", "history", "stop_training")
+def _values_kept(variables: list[Any]) -> Iterator[None]:
+    """The values wait in main memory."""
+    held = [views.unwrap(variable) for variable in variables if views.is_variable(variable)]
+    copies = [copy for v in held for copy in (v.values if views.is_mirrored(v) else [v])]
+    values = [np.copy(copy.numpy()) for copy in copies]
+    try:
+        yield
+    finally:
+        for copy, value in zip(copies, values, strict=True):
+            copy.assign(value, read_value=False)
+
+
+@contextlib.contextmanager
+def _with_a_new_trace(model: Any, optimizer: Any) -> Iterator[None]:
+    """Of one step per call. The model's own optimizer, trace and history come back afterwards."""
+    names = ("optimizer", "train_function", "train_tf_function", "history", "stop_training")
     own = vars(model)
     kept, per_call = {name: own[name] for name in names if name in own}, model.steps_per_execution
     per_call = int(scalars.read(per_call or 1))
-    own["train_function"] = None
+    own.update(train_function=None, optimizer=optimizer)
     try:
         if per_call > 1:
             model.steps_per_execution = 1

@@ -1,17 +1,18 @@
 """Resumes Keras 3's `fit` at the batch at which it was interrupted."""
 
 import contextlib
-import itertools
 import os
 import tempfile
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import keras
 import tensorflow as tf
 
-from tf_optim._base import checks, compat
-from tf_optim.distribute import _progress, _workers
+from tf_optim._base import checks
+from tf_optim.distribute import _progress, _resume, _workers
 
 _FILE, _GROUP = "backup.weights.h5", "tf_optim_backup"
 
@@ -44,9 +45,10 @@ class BackupAndRestore(keras.callbacks.Callback):
             save_freq = checks.integer("save_freq", save_freq, at_least=1)
         self.backup_dir, self.save_freq = os.fspath(backup_dir), save_freq
         self.delete_checkpoint = checks.flag("delete_checkpoint", delete_checkpoint)
-        self._fit: compat.Keras3Fit
-        self._epoch, self._is_resuming = 0, False
-        self._saved_at = 0, 0  # the epoch, and the batches of it that were done
+        self._callbacks: list[Any] = []
+        self._skip: _resume.Skip | None = None
+        self._position = self._saved_at = 0, 0  # the epoch, and the batches of it that are done
+        self._is_starting = False
 
     @property
     def _path(self) -> str:
@@ -56,43 +58,68 @@ class BackupAndRestore(keras.callbacks.Callback):
         return _workers.together(self.model.distribute_strategy, f"{work} the backup")
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._fit = compat.Keras3Fit(self.model)
-        position = self._load()
-        self._is_resuming = position is not None
-        self._saved_at = epoch, batches = position or (self._fit.initial_epoch, 0)
-        if self._is_resuming:
-            self._pass_epochs(epoch)
-            self._fit.start_at(epoch)
-        if batches:
-            self._pass_batches(batches)
+        if self._skip is not None:  # an earlier `fit` was interrupted on its way to the backup
+            self._skip.end()
+        everyone = _resume.callback_list_of(self)
+        self._callbacks, self._skip, self._is_starting = everyone.callbacks, None, True
+        with self._fetched() as (_, values):
+            if values:
+                self._saved_at, self._is_starting = _position_in(values), False
+                self._skip = _resume.Skip(self, everyone, self._has_arrived, self._resume)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
-        self._fit.start_at(None)
+        self._position = epoch, 0
+        if self._is_starting:
+            self._saved_at, self._is_starting = self._position, False
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Here every other callback is done with what came before, wherever it is in the list."""
-        epoch, batches = self._saved_at
-        if self._is_resuming:  # they have been started afresh since, as have the metrics
-            self._load()
-            self._is_resuming = False
-        elif self._epoch > epoch or (
-            isinstance(self.save_freq, int) and batch >= batches + self.save_freq
-        ):
-            self._saved_at = self._epoch, batch
+        self._position, (epoch, batches) = (self._position[0], batch), self._saved_at
+        is_due = isinstance(self.save_freq, int) and batch >= batches + self.save_freq
+        if self._skip is None and (self._position[0] > epoch or is_due):
+            self._saved_at = self._position
             self._save()
 
+    def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._skip is not None:
+            self.model.stop_evaluating = True
+
     def on_train_end(self, logs: Any = None) -> None:
-        self._fit.start_at(None)
+        if self._skip is not None:  # the backup is from a later epoch than this `fit` reaches
+            self._skip.end()
+            self._skip = None
+            self._load()
+            self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+            for callback in self._callbacks:
+                if callback is not self:
+                    callback.on_train_end(logs)
         with self._together("remove"), contextlib.suppress(tf.errors.NotFoundError):
             if self.delete_checkpoint and _workers.is_chief(self.model.distribute_strategy):
                 tf.io.gfile.remove(self._path)
-        del self._fit  # which holds the data
+
+    def _has_arrived(self) -> bool:
+        return self._position >= self._saved_at
+
+    def _resume(self) -> None:
+        """Tells the others of this epoch and batch. What they did before the backup is in it."""
+        (epoch, batch), place = self._position, self._callbacks.index(self)
+        earlier, later = self._callbacks[:place], self._callbacks[place + 1 :]
+        self._skip, self._saved_at = None, self._position
+        self._load()
+        for callback in earlier + later:
+            callback.on_epoch_begin(epoch, {})
+        for callback in earlier:
+            callback.on_train_batch_begin(batch, {})
+        with warnings.catch_warnings():  # of a learning rate that they have set, and the rest again
+            warnings.simplefilter("ignore")
+            self._load()
+        for callback in later:
+            callback.on_train_batch_begin(batch, {})
 
     # The file
 
     def _save(self) -> None:
-        values = _progress.read(self.model, self._fit.callbacks) | {"position": self._saved_at}
+        values = _progress.read(self.model, self._callbacks) | {"position": self._saved_at}
         with self._together("save"), tempfile.TemporaryDirectory() as own:
             path = os.path.join(own, _FILE)
             self.model.save_weights(path)
@@ -103,31 +130,29 @@ class BackupAndRestore(keras.callbacks.Callback):
                 tf.io.gfile.copy(path, self._path + ".partial", overwrite=True)
                 tf.io.gfile.rename(self._path + ".partial", self._path, overwrite=True)
 
-    def _load(self) -> tuple[int, int] | None:
-        """Returns the epoch and the batch, if there is a backup."""
+    @contextlib.contextmanager
+    def _fetched(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Gives a local copy of the backup, and all but its weights. Without one that is empty."""
         with tempfile.TemporaryDirectory() as own:
-            path = os.path.join(own, _FILE)
+            path, strategy = os.path.join(own, _FILE), self.model.distribute_strategy
             with self._together("read"):
                 values = self._fetch(path)
-            epoch, batches = map(int, values.get("position", (-1, -1)))
-            strategy = self.model.distribute_strategy
-            if not all(_workers.all_equal(strategy, number) for number in (epoch, batches)):
+            if not all(_workers.all_equal(strategy, number) for number in _position_in(values)):
                 raise ValueError(
                     f"The workers do not find the same backup in '{self.backup_dir}'. It must be "
                     "a folder that they share."
                 )
-            if not values:
-                return None
-            self._fit.build()
+            yield path, values
+
+    def _load(self) -> None:
+        with self._fetched() as (path, values):
             if not _progress.fits(values, self.model):
                 raise self._unusable("of a model with other metrics or random layers")
             with self._together("load"):
                 self.model.load_weights(path)
-            _progress.write(values, self.model, self._fit.callbacks)
-        return epoch, batches
+            _progress.write(values, self.model, self._callbacks)
 
     def _fetch(self, path: str) -> dict[str, Any]:
-        """Copies the backup, if there is one, and returns all but its weights."""
         if not tf.io.gfile.exists(self._path):
             return {}
         tf.io.gfile.copy(self._path, path)
@@ -140,32 +165,7 @@ class BackupAndRestore(keras.callbacks.Callback):
     def _unusable(self, why: str) -> ValueError:
         return ValueError(f"The backup '{self._path}' is {why}. Remove it to start afresh.")
 
-    # The input
 
-    def _pass_epochs(self, epoch: int) -> None:
-        """Takes the input to where it was. An epoch that is one whole pass need not be read."""
-        for _ in range(self._fit.initial_epoch, epoch):
-            with self._fit.next_epoch() as iterators:
-                for iterator in iterators:
-                    if not self._fit.epochs_are_whole_passes:
-                        self._pass_execution(iterator)
-
-    def _pass_execution(self, iterator: Any) -> None:
-        next(iterator)  # which ends the epoch if there is no more
-        for _ in itertools.islice(iterator, self.model.steps_per_execution - 1):
-            pass
-
-    def _pass_batches(self, batches: int) -> None:
-        """`fit` starts an epoch at its first batch, so the first calls of its step only read."""
-        model, train = self.model, self.model.train_function
-
-        def read(iterator: Any) -> dict[str, Any]:
-            nonlocal batches
-            model.train_function = train
-            self._pass_execution(iterator)
-            batches -= model.steps_per_execution
-            if batches > 0:
-                model.train_function = read
-            return model.get_metrics_result()
-
-        model.train_function = read
+def _position_in(values: dict[str, Any]) -> tuple[int, int]:
+    epoch, batches = map(int, values.get("position", (-1, -1)))
+    return epoch, batches

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._base import compat, scalars, views
+from tf_optim._base import compat, replicas, scalars, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._keras import loss_scale
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
@@ -36,6 +36,8 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
         inners = _inside(inner_optimizer)
         for inner in inners:
             loss_scale.check_inner(inner, Optimizer)
+            if inner is not inner_optimizer and inner.zero_nans:
+                raise ValueError("Inside Keras's MultiOptimizer, `zero_nans` would hide overflows.")
         policy = Policy(
             initial_scale, dynamic_growth_steps, growth_ratio, backoff_ratio, backoff_steps
         )
@@ -56,14 +58,14 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
     def _add_state(self, name: str, value: float, dtype: str) -> keras.Variable:
         """An optimizer inside saves it with its own, so that all of it loads or none does."""
         inner = self._inners()[0]
-        with inner._variable_scope():
+        with replicas.scope_of(inner):
             variable = self.add_variable((), keras.initializers.Constant(value), dtype, name=name)
 
         def initial() -> tf.Tensor:
             return tf.constant(self._policy.initial_scale if name == _OWN[0] else 0, dtype)
 
-        inner._engine.state.share(name, variable.value, initial)
-        inner._engine.archive.claim_extras([name])
+        inner._get_state().share(name, variable.value, initial)
+        inner._restore.fill_extras([name])
         return variable
 
     @property
@@ -93,7 +95,7 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
             grads,
             fields.trainable_variables if variables is None else variables,
             scalars.read(usable(self._dynamic_scale.current())),
-            lambda unscaled: inner.apply(unscaled, variables),
+            lambda bound, unscaled: bound.apply(unscaled, variables),
         )
         if not isinstance(inner, Optimizer):  # which has counted a skipped step too
             counter = views.local(fields.counter.value)
@@ -106,9 +108,7 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         variables = [variable.value for variable in self.variables]
-        saving.assign_in_order(
-            self._inners()[0]._engine.settled(), variables, saving.as_arrays(weights)
-        )
+        saving.assign_in_order(self._inners()[0]._get_state(), variables, saving.as_arrays(weights))
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
         inners = [] if isinstance(self.inner_optimizer, Optimizer) else self._inners()

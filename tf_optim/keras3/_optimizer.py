@@ -1,22 +1,23 @@
-"""The engine as a Keras 3 optimizer."""
+"""The adapter for Keras 3."""
 
+import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._config.arguments import Arguments, LearningRate
 from tf_optim._config.options import Options
-from tf_optim._config.selection import Exclusions
-from tf_optim._keras import arguments, config, extension_points, optimizer, transformers
+from tf_optim._keras import arguments, config, extension_points, transformers
+from tf_optim._keras.base import OptimizerBase
 from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import Initial
 from tf_optim._step import gradients
-from tf_optim._step.engine import Engine
 from tf_optim.keras3._subclasses import Subclassing
 
 register = keras.saving.register_keras_serializable("tf_optim")
@@ -27,7 +28,27 @@ _STOCK_SETTINGS = (
 )
 
 
-class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
+class _Variables(list[Any]):
+    """An optimizer's `variables`, which also learn those of Keras's LossScaleOptimizer.
+
+    That wrapper lists its own variables plus these, and loads nothing unless their number is the
+    saved one. The number grows with each stage of unfreezing, so the optimizer loads the scale.
+    """
+
+    def __init__(self, variables: Iterable[Any], of_wrapper: list[Any]) -> None:
+        super().__init__(variables)
+        self._of_wrapper = of_wrapper
+
+    def __radd__(self, earlier: list[Any]) -> list[Any]:
+        if any(getattr(variable, "name", None) == "dynamic_scale" for variable in earlier):
+            self._of_wrapper[:] = map(views.unwrap, earlier)
+        return [*earlier, *self]
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
+
+
+class Optimizer(Subclassing):
     """The base of every optimizer, and of one that you write in Python.
 
     Write a subclass as for `keras.optimizers.Optimizer`: `build` creates the state with
@@ -40,6 +61,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     _trailing = (*_STOCK_SETTINGS, "name")
     _stock_settings = _left_to_callers = _STOCK_SETTINGS
     _in_stock_wrapper = False
+    _of_stock_wrapper: list[tf.Variable]
 
     def __init__(
         self, learning_rate: LearningRate, *more: Any, **options: Unpack[Arguments]
@@ -59,13 +81,13 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         if is_variable:
             compat.Keras3Fields(self).learning_rate = learning_rate
 
-    def _attach(self, engine: Engine) -> None:
-        super()._attach(engine)
-        self.__dict__["_untracked"] = tuple(compat.tracked(self))
+    def _attach(self) -> None:
+        super()._attach()
+        self._store(_untracked=tuple(compat.tracked(self)), _of_stock_wrapper=[])
         if "_use_weight_decay" in self._overrides:
-            engine.recipe.replace("exclusions", Exclusions(decays=self._use_weight_decay))
-        engine.state  # noqa: B018 (creates what is shared, as Keras does)
-        for inner in self._counting_along():
+            self._set_exclusions(decays=self._use_weight_decay)
+        self._create_scalars()  # as Keras does
+        for inner in self._sharing_iterations():
             inner._count_with(self.iterations)
 
     def _check_options(self, options: Options) -> None:
@@ -76,27 +98,22 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
             )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # Clearing this is the only sign that Keras's LossScaleOptimizer gives of wrapping us.
-        if name == "loss_scale_factor" and value is None and "_engine" in vars(self):
-            stock = keras.optimizers.LossScaleOptimizer
-            wrappers = [caller for _, caller in compat.callers(8) if isinstance(caller, stock)]
-            if wrappers:
-                self._in_stock_wrapper = not isinstance(wrappers[0], compat.Branch)
+        # Keras's LossScaleOptimizer clears this, which tells an optimizer that its loss is scaled.
+        if name == "loss_scale_factor" and value is None and "_resolver" in vars(self):
+            self._store(_in_stock_wrapper=self.loss_scale_factor is None)
         if name == "gradient_transformers":
             self.__dict__[name] = transformers.check(value)
-        elif isinstance(getattr(type(self), name, None), arguments.Setting | property):
+        elif isinstance(
+            inspect.getattr_static(type(self), name, None), arguments.Setting | property
+        ):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
         else:
             super().__setattr__(name, value)
 
-    def _stock_wrapper(self) -> Any:
-        stock = keras.optimizers.LossScaleOptimizer
-        return next((own for _, own in compat.callers(4) if isinstance(own, stock)), None)
-
     def _own_name(self) -> str:
         return self.name
 
-    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+    def _share_learning_rate_of(self, inner: OptimizerBase) -> None:
         learning_rate = compat.Keras3Fields(inner).learning_rate
         if views.is_keras3_variable(learning_rate):
             compat.Keras3Fields(self).track(learning_rate)
@@ -105,9 +122,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         fields = compat.Keras3Fields(self)
         place = next(k for k, own in enumerate(fields.own_variables) if own is fields.counter)
         fields.own_variables[place] = fields.counter = counter
-        self._engine.share_counter()
-
-    # engine.Host
+        self._create_scalars()
 
     def _new_variable(
         self, name: str, initial: Initial, shape: tuple[int, ...], dtype: tf.DType
@@ -133,20 +148,20 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     def _update_counter(self) -> tf.Variable:
         return compat.Keras3Fields(self).counter.value
 
-    def _rate_source(self) -> Any:
+    def _lr_source(self) -> Any:
         if {"learning_rate", "_get_current_learning_rate"}.intersection(self._overrides):
             return lambda: self.learning_rate
         return compat.Keras3Fields(self).learning_rate
 
-    def _rate_variable(self) -> tf.Variable | None:
+    def _lr_variable(self) -> tf.Variable | None:
         learning_rate = compat.Keras3Fields(self).learning_rate
         return views.unwrap(learning_rate) if views.is_variable(learning_rate) else None
 
-    def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
-        return schedule(iterations)
+    def _has_stock_wrapper(self) -> bool:
+        return self._in_stock_wrapper and not self._in_own_wrapper
 
-    def _expects_overflow(self) -> bool:
-        return self._in_stock_wrapper or keras.config.dtype_policy().name == "mixed_float16"
+    def _is_mixed_float16(self) -> bool:
+        return keras.config.dtype_policy().name == "mixed_float16"
 
     # Keras's interface
 
@@ -158,7 +173,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
     @property
     def learning_rate(self) -> Any:
         """Within `update_step`, the rate of the variable that it was called for."""
-        shown = self._engine.running.learning_rate if "_engine" in vars(self) else None
+        shown = self._arguments.learning_rate
         if shown is None or "learning_rate" in self._overrides:
             return keras.optimizers.Optimizer.learning_rate.fget(self)
         return shown
@@ -177,31 +192,38 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
             )
         keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
         if fields.learning_rate is not before:
-            self._recipe.refresh_users()
+            self._reconfigure(self._config)
             self._warn_if_traced("learning_rate")
 
     @property
     def _model_variables_moving_average(self) -> list[tf.Variable | None]:
         """What Keras's SwapEMAWeights reads."""
-        if not self._recipe.options.use_ema:
+        if not self._resolver.averaging:
             raise AttributeError("The optimizer keeps no average.")
-        return [var_state.arrays.get(AVERAGE) for var_state in self._engine.state.var_states]
+        return [var_state.arrays.get(AVERAGE) for var_state in self._restore.state.var_states]
 
     @tf.autograph.experimental.do_not_convert
     def build(self, variables: Iterable[Any] = (), *, var_list: Iterable[Any] = ()) -> None:
         """Creates the state of those that have none yet, and resolves their groups."""
-        engine, fields = self._engine, compat.Keras3Fields(self)
-        engine.add_variables([*variables, *var_list])
-        sources = [var_state.source for var_state in engine.state.var_states]
-        fields.trainable_variables = sources
-        fields.indices = {fields.key(variable): k for k, variable in enumerate(sources)}
-        self.built = engine.built
+        self._build_base([*variables, *var_list])
+
+    def _build_base(self, variables: list[Any]) -> None:
+        self._add_variables(variables, may_postpone=not self._subclass_state.is_building)
+        fields, known = compat.Keras3Fields(self), self._restore.state.candidates.variables
+        fields.trainable_variables = list(self._postponed or known)
+        fields.indices = {fields.key(variable): k for k, variable in enumerate(known)}
+        self.built = bool(fields.trainable_variables)
 
     def _maybe_build(self, variables: Sequence[Any]) -> None:
-        with self._engine.lock:
-            if self._engine.unknown(variables):
+        with self._lock:
+            if self._restore.state.unknown(variables):
                 self.build(list(variables))
-            self._collect_state()
+            if self._postponed:  # they are needed now
+                self.build(list(variables))
+
+    @property
+    def variables(self) -> list[Any]:
+        return _Variables(self._stock_variables(), self._of_stock_wrapper)
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
@@ -216,7 +238,7 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
         variables = given if trainable_variables is None else list(trainable_variables)
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
-        if self._in_stock_wrapper and not replicas.first_speaks_for_all():
+        if self._has_stock_wrapper() and not replicas.first_speaks_for_all():
             warnings.warn(
                 "Keras's LossScaleOptimizer adapts the scale to the first replica only. An "
                 "overflow on another replica is skipped, but only tf_optim.LossScaleOptimizer also "
@@ -224,40 +246,41 @@ class Optimizer(Subclassing, optimizer.Optimizer, keras.optimizers.Optimizer):
                 stacklevel=2,
             )
         self._maybe_build(variables)
-        divisor = self._recipe.options.loss_scale_factor or 1.0
+        divisor = self._config.options.loss_scale_factor or 1.0
         if "_backend_apply_gradients" in self._overrides:
             self._through_subclass(gradients.unscaled(grads, variables, divisor), variables)
         else:
             self._take_step(grads, variables, divisor)
 
-    def _take_step(self, grads: Sequence[Any], variables: Sequence[Any], divisor: float) -> None:
-        summed = self._engine.summed(grads, variables)
-        self._run_step(*self._transformed(summed, variables, divisor))
-
     def set_weights(self, weights: Iterable[Any]) -> None:
         """Assigns a value to each of `variables`, or raises and assigns none."""
+        state = self._get_state()
         variables = [variable.value for variable in self.variables]
-        saving.assign_in_order(self._engine.settled(), variables, saving.as_arrays(weights))
+        saving.assign_in_order(state, variables, saving.as_arrays(weights))
 
     def save_own_variables(self, store: Any) -> None:
-        self._collect_state()
-        self._engine.settled()
-        self._engine.gather()
-        saving.write(store, self._engine.manifest(), self._engine.arrays())
+        self._exchange_local_sums()
+        saving.write(store, self._manifest(), self._saved_arrays())
 
     def load_own_variables(self, store: Mapping[str, Any]) -> None:
-        self._collect_state()
-        source, names = store, list(store.keys())  # Keras 3.7's store has no `in`
-        if not names and compat.can_read_beside(store):
-            # The run that was saved may have had a loss-scaling wrapper, or none.
-            is_wrapped = self._in_stock_wrapper or self._in_own_wrapper
-            source = compat.entry_beside(store, ".." if is_wrapped else "inner_optimizer")
-        elif saving.MANIFEST not in names and compat.can_read_beside(store):
-            source = compat.entry_beside(store, "inner_optimizer") or store
+        source, can_search = store, compat.can_read_beside(store)
+        # The run that was saved may have had a loss-scaling wrapper, or none.
+        places = ["inner_optimizer"]
+        if self._in_stock_wrapper or self._in_own_wrapper:
+            places.append("..")
+        if can_search and saving.MANIFEST not in list(store.keys()):  # Keras 3.7's has no `in`
+            entries = (compat.entry_beside(store, place) for place in places)
+            source = next((entry for entry in entries if saving.MANIFEST in entry), store)
         saved = saving.read(source)
-        if saved is not None:
-            saved.values_were_saved = compat.is_keras3_file(store)
-            self._engine.load(saved)
+        if saved is None:
+            return
+        saved.weights_loaded = compat.is_keras3_file(store)
+        self._load(saved)
+        if can_search and self._of_stock_wrapper:
+            names = [str(k) for k in range(len(self._of_stock_wrapper))]
+            entry = compat.entry_beside(store, "..")
+            for name in entry.keys() & names:
+                replicas.assign(self._of_stock_wrapper[int(name)], np.asarray(entry[name]))
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
         children = super().checkpoint_children(exporting)

@@ -10,10 +10,7 @@ __all__ = ["OptimizerLogger", "SwapEMAWeights"]
 
 class OptimizerLogger(_logger.OptimizerLogger, keras.callbacks.Callback):
     __doc__ = _logger.OptimizerLogger.__doc__
-    _writers = (keras.callbacks.CSVLogger, keras.callbacks.TensorBoard)
 
 
 class SwapEMAWeights(_swap.SwapEMAWeights, keras.callbacks.Callback):
     __doc__ = _swap.SwapEMAWeights.__doc__
-    _fit_finalizes = True
-    _stopper = keras.callbacks.EarlyStopping

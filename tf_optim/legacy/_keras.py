@@ -13,4 +13,5 @@ except ImportError as error:
         "`pip install --no-deps 'tf-keras==2.22.*'`."
     ) from error
 
+OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 register = keras.utils.register_keras_serializable("tf_optim")

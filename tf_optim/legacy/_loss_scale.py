@@ -10,8 +10,8 @@ from tf_optim._base import compat, scalars
 from tf_optim._checkpoint import saving
 from tf_optim._keras import loss_scale
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
-from tf_optim.legacy._keras import keras, register
-from tf_optim.legacy._optimizer import Optimizer, OptimizerV2
+from tf_optim.legacy._keras import OptimizerV2, keras, register
+from tf_optim.legacy._optimizer import Optimizer
 
 # The public name is a factory, which picks this class for an OptimizerV2.
 _StockWrapper: Any = next(
@@ -78,9 +78,9 @@ and `fit` leave the unscaling to the fused step.
         grads, variables = zip(*pairs, strict=True) if pairs else ((), ())
         named = {} if aggregate else {"experimental_aggregate_gradients": False}
 
-        def apply(unscaled: Any) -> Any:
+        def apply(inner: Any, unscaled: Any) -> Any:
             given = list(zip(unscaled, variables, strict=True))
-            return self.inner_optimizer.apply_gradients(given, name=name, **named)
+            return inner.apply_gradients(given, name=name, **named)
 
         return self._step_inside(grads, variables, divisor, apply, summed=not aggregate)[0]
 
@@ -122,6 +122,9 @@ and `fit` leave the unscaling to the fused step.
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "get_slot_names"]  # as the inner one
 
     def get_weights(self) -> list[Any]:
         return keras.backend.batch_get_value(self.weights)

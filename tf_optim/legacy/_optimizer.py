@@ -1,4 +1,4 @@
-"""The engine as an OptimizerV2."""
+"""The adapter for OptimizerV2."""
 
 import copy
 import warnings
@@ -8,19 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, scalars, views
-from tf_optim._checkpoint import matching, saving, snapshot
+from tf_optim._checkpoint import saving, snapshot
 from tf_optim._config.arguments import Pairs
-from tf_optim._keras import config, extension_points, optimizer, transformers
+from tf_optim._keras import config, extension_points, transformers
+from tf_optim._keras.base import OptimizerBase
 from tf_optim._rules.custom import CustomRule
 from tf_optim._state import state
-from tf_optim._state.state import Initial
+from tf_optim._state.state import LEARNING_RATE, Initial
 from tf_optim._step import gradients
-from tf_optim._step.engine import Engine
-from tf_optim.legacy._hypers import LEARNING_RATE, Hypers
-from tf_optim.legacy._keras import keras
+from tf_optim.legacy._keras import OptimizerV2, keras
 from tf_optim.legacy._subclasses import Subclassing
 
-OptimizerV2: Any = keras.optimizers.legacy.Optimizer
 _CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 _NO_ZERO_EPSILON = ("adamax", "adadelta", "nadam")  # whose stock class takes 0 for None
 _SUMMED_BY_CALLER = (
@@ -29,7 +27,7 @@ _SUMMED_BY_CALLER = (
 )
 
 
-class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
+class Optimizer(Subclassing):
     """The base of every optimizer, and of one that you write in Python.
 
     Write a subclass as for `OptimizerV2`: hyperparameters with `_set_hyper`, slots in
@@ -45,7 +43,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     _stock_settings, _left_to_callers = _CLIPS, ()
     _untracked = ("base_optimizer",)  # of Keras's wrapper, for checkpoints of TensorFlow 2.3
     _shown_iterations: tf.Variable | None = None
-    _is_being_loaded = False
+    _built_by_loader = False
     gradient_aggregator: Any
 
     def __init__(
@@ -77,18 +75,18 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         if learning_rate is not None:
             fields.hypers[LEARNING_RATE] = learning_rate
 
-    def _attach(self, engine: Engine) -> None:
-        super()._attach(engine)
+    def _attach(self) -> None:
+        super()._attach()
         self._list_hypers()
         # The stock class's `_prepare_local` reads these.
         for attribute, name in compat.V2_ATTRIBUTES.items():
-            if name in self._recipe.names():
-                self.__dict__[attribute] = self._recipe.get(name)
+            if name in self._config.names():
+                self.__dict__[attribute] = self._config.get(name)
 
-    def _has_own(self, name: str) -> bool:
+    def _has_functions(self, name: str) -> bool:
         if name == "gradient_aggregator":
             return self.gradient_aggregator is not self._default_aggregator
-        return super()._has_own(name)
+        return super()._has_functions(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "gradient_transformers":
@@ -96,24 +94,14 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         super().__setattr__(name, value)
         # Wrappers such as Addons' Lookahead give the optimizer inside their own counter.
         is_counter = name == compat.V2Fields.COUNTER and value is not None
-        if is_counter and "_engine" in vars(self) and self._engine.has_state:
-            self._engine.state.share(state.ITERATIONS, value)
+        if is_counter and "_restore" in vars(self) and self._restore.state.shared:
+            self._restore.state.share(state.ITERATIONS, value)
 
     def _own_name(self) -> str:
         return compat.V2Fields(self).name
 
-    def _share_rate_of(self, inner: optimizer.Optimizer) -> None:
+    def _share_learning_rate_of(self, inner: OptimizerBase) -> None:
         compat.V2Fields(self).hypers = compat.V2Fields(inner).hypers
-
-    # engine.Host
-
-    def _plain_variable(self, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
-        fields, aggregation = compat.V2Fields(self), tf.VariableAggregation.ONLY_FIRST_REPLICA
-        variable = tf.Variable(
-            initial, False, name=f"{fields.name}/{name}", dtype=dtype, aggregation=aggregation
-        )
-        fields.track_in_session(keras, variable)
-        return variable
 
     def _new_variable(
         self, name: str, initial: Initial, shape: tuple[int, ...], dtype: tf.DType
@@ -131,15 +119,15 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def _update_counter(self) -> tf.Variable:
         fields = compat.V2Fields(self)
         if fields.counter is None:
-            with compat.outside_traces(), self._variable_scope():
+            with compat.outside_traces(), replicas.scope_of(self):
                 fields.counter = self._plain_variable("iter", 0, tf.int64)
-            for inner in self._counting_along():
+            for inner in self._sharing_iterations():
                 setattr(inner, fields.COUNTER, fields.counter)
         return fields.counter
 
-    def _rate_source(self) -> Any:
+    def _lr_source(self) -> Any:
         self._create_hypers()
-        hypers, options = compat.V2Fields(self).hypers, self._recipe.options
+        hypers, options = compat.V2Fields(self).hypers, self._config.options
         needs_rate = options.weight_decay, options.decay, options.warmup_steps
         if LEARNING_RATE not in hypers and (options.all_groups or any(needs_rate)):
             raise ValueError(
@@ -151,9 +139,11 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def _call_schedule(self, schedule: Any, iterations: tf.Tensor) -> tf.Tensor:
         return schedule(tf.cast(iterations, tf.float32))
 
-    def _expects_overflow(self) -> bool:
-        mixed = keras.mixed_precision.global_policy().name == "mixed_float16"
-        return mixed or compat.V2Fields(self).wrapped
+    def _has_stock_wrapper(self) -> bool:
+        return compat.V2Fields(self).wrapped and not self._in_own_wrapper
+
+    def _is_mixed_float16(self) -> bool:
+        return keras.mixed_precision.global_policy().name == "mixed_float16"
 
     # OptimizerV2's interface
 
@@ -161,12 +151,12 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def iterations(self) -> tf.Variable:
         """The number of real updates, which leaves out micro-steps and skipped steps."""
         counter = self._update_counter()
-        if not compat.V2Fields(self).wrapped or self._in_own_wrapper:
+        if not self._has_stock_wrapper():
             return counter
         # The stock wrapper adds 1 to this variable whenever it skips a step, which would upset
         # the bias correction and the start of the average. It gets a copy, which each step resets.
         if self._shown_iterations is None:
-            with compat.outside_traces(), self._variable_scope():
+            with compat.outside_traces(), replicas.scope_of(self):
                 first = counter.numpy() if tf.executing_eagerly() else 0
                 self._shown_iterations = self._plain_variable("shown_iter", first, tf.int64)
         return self._shown_iterations
@@ -179,23 +169,22 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
     def build(self, var_list: Iterable[Any]) -> None:
         """Creates the state of those that have none yet, and resolves their groups."""
         self._create_all_weights(list(var_list))
+        self._store(_built_by_loader=False)
 
     def _create_all_weights(self, var_list: Iterable[Any]) -> None:
+        """Beside `build`, it is `load_model` that calls this, and then `set_weights`."""
         variables = list(var_list)
-        self._is_being_loaded = any(n == "load_model_from_hdf5" for n, _ in compat.callers(4))
-        with self._engine.lock:
+        with self._lock:
             self._create_hypers()
             Subclassing._create_slots(self, variables)
-            with self._subclass_state.building():
-                self._create_slots(variables)
-            self._collect_state()
+            self._create_subclass_slots(variables)
+        self._store(_built_by_loader=True)
 
     def _maybe_build(self, variables: Sequence[Any]) -> None:
-        with self._engine.lock:
-            if self._engine.unknown(variables):
-                self._create_all_weights(variables)
+        with self._lock:
+            if self._restore.state.unknown(variables):
+                self.build(variables)
             self._check_hypers()
-            self._collect_state()
 
     def _transform_loss(self, loss: tf.Tensor) -> tf.Tensor:
         return self.scale_loss(loss)
@@ -214,9 +203,10 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         pairs = list(grads_and_vars)
         if not pairs:
             return tf.no_op()
+        grads: Sequence[Any]
         grads, variables = zip(*pairs, strict=True)
         self._maybe_build(variables)
-        divisor = self._recipe.options.loss_scale_factor or 1.0
+        divisor = self._config.options.loss_scale_factor or 1.0
         with tf.name_scope(name or compat.V2Fields(self).name):
             if experimental_aggregate_gradients and self._sees_gradients:
                 grads, variables = self._aggregated(
@@ -224,16 +214,15 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
                 )
                 divisor = 1.0
             elif experimental_aggregate_gradients:
-                grads = self._engine.summed(grads, variables)
+                grads = self._summed(grads, variables)
             elif replicas.count() > 1:
-                self._recipe.options.check_micro_steps_are_summed(_SUMMED_BY_CALLER)
+                self._config.options.check_micro_steps_are_summed(_SUMMED_BY_CALLER)
             step, shown = self._transformed(grads, variables, divisor), self.iterations
             counter = self._update_counter()
 
             def run() -> None:
                 with tf.control_dependencies(self._hyper_checks()):
-                    self._run_step(*step)
-                self._show_count()
+                    self._step(*step)
 
             op = self._as_op(run, variables)
         if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -242,7 +231,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
             return replicas.shared_op()  # like the other branch of the stock wrapper's `cond`
         return shown
 
-    def _show_count(self) -> None:
+    def _after_step(self) -> None:
         if self._shown_iterations is not None:
             views.local(self._shown_iterations).assign(views.local(self._update_counter()))
 
@@ -256,13 +245,13 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         return grads, variables
 
     def _aggregate(self, pairs: Pairs) -> Iterable[tuple[Any, Any]]:
-        options = self._recipe.options
-        if self._has_own("gradient_aggregator") or "_aggregate_gradients" in self._overrides:
+        options = self._config.options
+        if self._has_functions("gradient_aggregator") or "_aggregate_gradients" in self._overrides:
             options.check_micro_steps_are_summed("`gradient_aggregator` or `_aggregate_gradients`")
         if not options.sums_locally:
             return self._aggregate_gradients(pairs)
         grads, variables = zip(*pairs, strict=True)
-        return zip(self._engine.summed(grads, variables), variables, strict=True)
+        return zip(self._summed(grads, variables), variables, strict=True)
 
     def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
         """A TensorFlow 1 graph orders nothing by itself, but a function within it does."""
@@ -284,17 +273,13 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     # Saving
 
-    def _named_weights(self) -> dict[str, tf.Variable]:
-        self._collect_state()
-        self._engine.settled()
-        self._engine.gather()
-        return {
-            name: v for name, v in self._engine.arrays().items() if not name.endswith(LEARNING_RATE)
-        }
-
     @property
     def weights(self) -> list[tf.Variable]:
-        return list(self._named_weights().values())
+        """There are none until the optimizer is built or loaded."""
+        if not self._restore.state.shared:
+            return []
+        self._exchange_local_sums()
+        return [v for name, v in self._saved_arrays().items() if not name.endswith(LEARNING_RATE)]
 
     def variables(self) -> list[tf.Variable]:
         return self.weights
@@ -305,31 +290,39 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def _set_weights_and(self, values: list[Any], more: list[tf.Variable]) -> None:
         """`more` are a wrapper's variables, whose values come last if they are there at all."""
-        engine, loading, self._is_being_loaded = self._engine, self._is_being_loaded, False
-        if not values and not engine.built:
+        loading, saved_groups = self._built_by_loader, self._saved_groups
+        self._store(_built_by_loader=False)
+        if not self._is_built and len(values) in (0, len(more)):
             return
         # An .h5 file has a plain list, and the config beside it says what that is.
-        manifest = engine.remembered.config.get("state", {}) if engine.remembered else {}
+        manifest = saved_groups.config.get("state", {}) if saved_groups else {}
         listed = [
             spec for spec in manifest.get("arrays", ()) if not spec[0].endswith(LEARNING_RATE)
         ]
-        if not (
-            listed and (loading or not engine.built) and len(values) - len(listed) in (0, len(more))
-        ):
-            saving.assign_in_order(engine.state, self.weights + more, values, len(more))
-            return
+        is_described = listed and len(values) - len(listed) in (0, len(more))
+        if not is_described or (self._is_built and not loading):
+            return self._set_weights_in_order(values, more)
         arrays = {name: value for (name, _, _), value in zip(listed, values, strict=False)}
         shared = [name for name in manifest["shared"] if name in arrays]
         saved = snapshot.parse({**manifest, "arrays": listed, "shared": shared}, arrays)
         scale = list(zip(more, values[len(listed) :], strict=False))
         for variable, value in scale:
             snapshot.check_array(variable.name, value, variable.dtype, ())
-        saved.values_were_saved = loading
-        engine.load(saved)
-        engine.state.execute(op for pair in scale for op in replicas.assign(*pair))
+        saved.weights_loaded = loading
+        self._load(saved)
+        return self._get_state().execute(op for pair in scale for op in replicas.assign(*pair))
 
-    def _state_in_config(self, manifest: dict[str, Any]) -> dict[str, Any]:
-        return manifest
+    def _set_weights_in_order(self, values: list[Any], more: list[tf.Variable]) -> None:
+        own = self._get_state().variables
+        variables = [v for name, v in own.items() if not name.endswith(LEARNING_RATE)]
+        has_scale = more and values and values[-1].dtype.kind == "i" and not values[-1].shape
+        end = len(values) - (len(more) if has_scale else 0)
+        saving.assign_with_training_weights(
+            self._get_state(), variables, values[:end], list(zip(more, values[end:], strict=False))
+        )
+
+    def _state_in_config(self) -> dict[str, Any]:
+        return self._manifest()
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
         children = super().checkpoint_children(exporting)
@@ -339,35 +332,32 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
 
     def __getstate__(self) -> dict[str, Any]:
         """The state waits in the copy for the variables, whether the same ones or copies."""
-        engine, fields, saved = self._engine, compat.V2Fields(self), None
-        if engine.has_state:
-            self._named_weights()
-            arrays = {name: variable.numpy() for name, variable in engine.arrays().items()}
-            saved = snapshot.parse(engine.manifest(), arrays)
-            for record, var_state in zip(saved.records, engine.state.var_states, strict=False):
-                record.identity = record.identity._replace(
-                    key=matching.lasting_key(var_state.source)
-                )
-        recipe = self._recipe.without_variables()
-        slots = {id(v) for m in engine.state.var_states for v in m.extras.values()} if saved else ()
-        held = {name: value for name, value in vars(self).items() if name not in _REMADE}
-        held |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
-        return {"held": held, "recipe": recipe, "saved": saved, "resolved": config.resolved(self)}
+        fields, own, saved = compat.V2Fields(self), self._restore.state, None
+        if own.shared:
+            saved = self._snapshot()
+            for record in saved.records:
+                record.identity = record.identity.for_pickling()
+        slots = {id(v) for var_state in own.var_states for v in var_state.extras.values()}
+        kept = {name: value for name, value in vars(self).items() if name not in _REMADE}
+        kept |= fields.without_slots([v for v in fields.own_variables if id(v) not in slots])
+        if "_own_config" in kept:
+            kept["_own_config"] = self._config.without_variables()
+        return {"kept": kept, "saved": saved, "resolved": config.resolved(self)}
 
     def __setstate__(self, copied: dict[str, Any]) -> None:
-        self.__dict__.update(copied["held"])
-        self._attach(Engine(self, copied["recipe"]))
+        self._store(**copied["kept"])
+        self._attach()
         config.take_up(self, copied["resolved"])
         if copied["saved"] is not None:
             for record in copied["saved"].records:
-                record.identity = matching.in_this_process(record.identity)
-            self._engine.load(copied["saved"])
+                record.identity = record.identity.unpickled()
+            self._load(copied["saved"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         clone = memo[id(self)] = type(self).__new__(type(self))
         strategy = compat.strategy_of(self)
         memo[id(strategy)] = strategy
-        with self._variable_scope():
+        with replicas.scope_of(self):
             clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
@@ -391,4 +381,7 @@ class Optimizer(Subclassing, Hypers, optimizer.Optimizer, OptimizerV2):
         return {"name": fields.name, **learning_rate, **config.settings(self, ())}
 
 
-_REMADE = ("_engine", "_recipe", "_subclass_state", "_node", "_wrapping")
+_REMADE = (
+    *("_resolver", "_restore", "_eager_steps", "_subclass_state", "_lock", "_users", "_node"),
+    *("_gradient_warnings", "_saved_groups", "_is_traced"),
+)

@@ -1,45 +1,46 @@
 """OptimizerV2's extension points: what a subclass overrides, and what it calls."""
 
 import inspect
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import compat, views
+from tf_optim._base import compat, replicas, views
 from tf_optim._config.arguments import Pairs
+from tf_optim._step.python_step import PythonStep
+from tf_optim.legacy._hypers import Hypers
 
 _AS_PREPARED = "tf_optim"  # the key, in an `apply_state`, of a copy that no subclass has changed
 
 
-class _Hooks:
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self.overridden = optimizer, optimizer._overrides
-        self.clips = "_transform_gradients" in self.overridden
+class _V2Step(PythonStep):
+    def __init__(self, owner: "Subclassing") -> None:
+        super().__init__("_transform_gradients" in owner._overrides)
+        self._optimizer = owner._bind(python_step=self)
 
     def clip(self, pairs: Pairs) -> Pairs:
         return list(self._optimizer._transform_gradients(pairs))
 
     def decay(self, variables: list[Any]) -> None:
         for variable in variables:
-            self._optimizer._engine.running.decay(variable)
+            self.apply_decay(variable)
 
     def update(self, pairs: Pairs) -> None:
-        optimizer, running = self._optimizer, self._optimizer._engine.running
-        prepared = optimizer._prepare([variable for _, variable in pairs])
+        prepared = self._optimizer._prepare([variable for _, variable in pairs])
         for gradient, variable in pairs:
-            # Each variable has its own rate, and so its own coefficients.
+            # Each variable has its own learning rate, and so its own coefficients.
+            optimizer = self._optimizer._bind(learning_rate=self.learning_rate_of(variable))
             key = variable.device, variable.dtype.base_dtype
             apply_state = {**prepared, key: dict(prepared.get(key, {}))} if prepared else {key: {}}
-            with running.showing(running.rate_of(variable)):
-                optimizer._prepare_local(*key, apply_state)
-                if isinstance(gradient, tf.IndexedSlices):
-                    named = _taken(optimizer._resource_apply_sparse, apply_state)
-                    apply = optimizer._resource_apply_sparse_duplicate_indices
-                    apply(gradient.values, variable, gradient.indices, **named)
-                else:
-                    named = _taken(optimizer._resource_apply_dense, apply_state)
-                    optimizer._resource_apply_dense(gradient, variable, **named)
+            optimizer._prepare_local(*key, apply_state)
+            if isinstance(gradient, tf.IndexedSlices):
+                named = _taken(optimizer._resource_apply_sparse, apply_state)
+                apply = optimizer._resource_apply_sparse_duplicate_indices
+                apply(gradient.values, variable, gradient.indices, **named)
+            else:
+                named = _taken(optimizer._resource_apply_dense, apply_state)
+                optimizer._resource_apply_dense(gradient, variable, **named)
 
 
 def _taken(method: Any, apply_state: Any) -> dict[str, Any]:
@@ -47,53 +48,46 @@ def _taken(method: Any, apply_state: Any) -> dict[str, Any]:
     return {"apply_state": apply_state} if takes_it else {}
 
 
-class Subclassing:
-    """Comes before the shared optimizer and the stock base, whose methods it replaces."""
-
+class Subclassing(Hypers):
     _slot_aliases: dict[str, str] = {}  # our slots' names in the stock class, where they differ
 
-    if TYPE_CHECKING:
+    def _stock_variables(self) -> Sequence[Any]:
+        return compat.V2Fields(self).own_variables
 
-        def __getattr__(self, name: str) -> Any: ...
-
-    def _collect_state(self) -> None:
-        self._subclass_state.collect(compat.V2Fields(self).own_variables)
-
-    def _make_hooks(self) -> _Hooks:
-        return _Hooks(self)
+    def _make_python_step(self) -> PythonStep:
+        return _V2Step(self)
 
     # State
 
     def _create_slots(self, var_list: Iterable[Any]) -> None:
         self._check_hypers()
-        self._engine.add_variables(list(var_list))
+        self._add_variables(list(var_list))
 
     def add_slot(
         self, var: Any, slot_name: str, initializer: Any = "zeros", shape: Any = None
     ) -> tf.Variable:
-        self._engine.add_variables([var])
-        var_state = self._engine.var_state(var)
+        self._add_variables([var])
+        var_state = self._get_state().of(var)
         if self._stored_name(slot_name) in var_state.arrays and slot_name not in _NOT_SLOTS:
             return var_state.arrays[self._stored_name(slot_name)]
         is_new = not self._has_added(var, slot_name)
         with compat.outside_traces():
-            slot = super().add_slot(var, slot_name, initializer, shape)  # type: ignore[misc]
+            slot = super().add_slot(var, slot_name, initializer, shape)
         if is_new:
             self._subclass_state.add(var, slot_name, slot)
-            self._collect_state()
+            self._get_state()
         return slot
 
     def add_weight(self, *args: Any, **kwargs: Any) -> tf.Variable:
         """The stock method leaves it to the caller to list a variable among the state."""
-        with compat.outside_traces(), self._variable_scope():
-            variable = super().add_weight(*args, **kwargs)  # type: ignore[misc]
-        if ("_create_hypers", self) not in list(compat.callers(2)):
-            compat.V2Fields(self).own_variables.append(variable)
+        with compat.outside_traces(), replicas.scope_of(self):
+            variable = super().add_weight(*args, **kwargs)
+        compat.V2Fields(self).own_variables.append(variable)
         return variable
 
     def _has_added(self, var: Any, slot_name: str) -> bool:
         try:
-            super().get_slot(var, slot_name)  # type: ignore[misc]
+            super().get_slot(var, slot_name)
         except KeyError:
             return False
         return True
@@ -107,37 +101,42 @@ class Subclassing:
         if compat.is_sharded(var):
             shards = [self.get_slot(shard, slot_name) for shard in var.variables]
             return compat.sharded(shards, f"{var.name}/{slot_name}")
-        if views.is_variable(var) and self._has_added(var, slot_name):
-            self._engine.settled()
-            return super().get_slot(var, slot_name)  # type: ignore[misc]
-        try:
-            var_state = self._member(var)
-        except ValueError as error:
-            raise _NoSlotError(str(error)) from None
-        if self._has_added(var, slot_name):  # it had been waiting for the variable
-            return self.get_slot(var, slot_name)
-        return var_state.arrays[self._stored_name(slot_name)]
+        if views.is_variable(var) and self._get_state().unknown([var]):
+            if self._restore.record_of(var) is None:
+                raise KeyError(f"The optimizer has no slots for '{views.path_of(var)}'.")
+            self._state_of(var)
+            self._create_subclass_slots([var])
+        if not views.is_variable(var):
+            raise KeyError(f"Only a variable has slots. Received: {var!r}")
+        if self._has_added(var, slot_name):
+            return super().get_slot(var, slot_name)
+        return self._get_state().of(var).arrays[self._stored_name(slot_name)]
+
+    def _create_subclass_slots(self, variables: list[Any]) -> None:
+        with self._subclass_state.building():
+            self._create_slots(variables)
+        self._get_state()  # which takes them in
 
     def get_slot_names(self) -> list[str]:
-        # Keras's wrapper would offer them to a checkpoint, which has them already.
-        if any(name == "serialize_slot_variables" for name, _ in compat.callers(3)):
+        # Keras's wrapper would offer them to a checkpoint, which refuses to save them twice.
+        if compat.V2Fields(self).wrapped and not self._in_own_wrapper:
             return []
-        var_states = self._engine.state.var_states if self._engine.built else ()
+        var_states = self._restore.state.var_states
         names = (
             self._slot_aliases.get(name, name)
             for var_state in var_states
             for name in var_state.arrays
         )
-        return list(dict.fromkeys([*names, *super().get_slot_names()]))  # type: ignore[misc]
+        return list(dict.fromkeys([*names, *super().get_slot_names()]))
 
     # The step
 
     def _transform_gradients(self, grads_and_vars: Pairs) -> Pairs:
         """Clips. A step has applied `gradient_transformers` before this, and so must others."""
-        options, pairs = self._recipe.options, list(grads_and_vars)
+        options, pairs = self._config.options, list(grads_and_vars)
         if not pairs:
             return pairs
-        if not self._engine.running.has(pairs[0][1]):
+        if self._arguments.python_step is None:
             for transform in self.gradient_transformers:
                 pairs = list(transform(pairs))
         grads, variables = [g for g, _ in pairs], [variable for _, variable in pairs]
@@ -151,7 +150,7 @@ class Subclassing:
 
     def _prepare_local(self, var_device: str, var_dtype: Any, apply_state: dict[Any, Any]) -> None:
         key, stock = (var_device, var_dtype), dict[str, Any]()
-        super()._prepare_local(*key, {key: stock})  # type: ignore[misc]
+        super()._prepare_local(*key, {key: stock})
         apply_state[key].update(stock | {_AS_PREPARED: stock})
 
     def _rate_in(self, apply_state: Any, var: Any) -> Any:
@@ -194,8 +193,10 @@ class Subclassing:
         return base._resource_apply_sparse_duplicate_indices(self, grad, var, indices, **named)  # type: ignore[attr-defined]
 
 
-class _NoSlotError(KeyError, ValueError):
-    """OptimizerV2 raises KeyError for a variable that it does not know."""
-
-
-_NOT_SLOTS = ("average", "gate", "gradient_sum", "marks")  # a subclass's own may have these names
+_NOT_SLOTS = (
+    "average",
+    "gate",
+    "gradient_sum",
+    "marks",
+    "listed_rows",
+)  # a subclass's own may have these names

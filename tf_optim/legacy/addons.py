@@ -47,8 +47,8 @@ class _ChosenDecay(_spellings.ChosenDecay):
         tape: _Any = None,
     ) -> _Any:
         """Takes one step. If `decay_var_list` has variables, they decay and no others."""
-        with _spellings.decaying(decay_var_list):
-            return super().minimize(loss, var_list, grad_loss, name, tape)  # type: ignore[misc]
+        bound = self._decaying(decay_var_list)
+        return super(_ChosenDecay, bound).minimize(loss, var_list, grad_loss, name, tape)  # type: ignore[misc]
 
 
 def _revive_function(saved: _Any) -> _Any:
@@ -91,7 +91,8 @@ class Lookahead(_wrappers.Lookahead, _Optimizer):
 
     @property
     def _slot_aliases(self) -> dict[str, str]:  # type: ignore[override]
-        return self._optimizer._slot_aliases | {"average": "slow"}
+        inner: _Any = self._optimizer
+        return inner._slot_aliases | {"average": "slow"}
 
 
 @_register

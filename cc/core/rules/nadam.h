@@ -11,8 +11,9 @@ struct Nadam : Rule {
   static constexpr const char* kName = "nadam";
   static constexpr int kSlots = 2;
   static constexpr unsigned kSignedSlots = 0b01;
+  static constexpr bool kTellsRowsApart = true;
 
-  // skips_unlisted_rows: if not 0, a weight whose gradient is 0 stays
+  // skips_unlisted_rows: if not 0, the weights of a row that is not listed stay
   TF_OPTIM_COEFFICIENTS(mean_gain, gradient_gain, one_minus_beta_1, one_minus_beta_2, epsilon,
                         skips_unlisted_rows);
 
@@ -21,7 +22,7 @@ struct Nadam : Rule {
     m = Lerp(m, g, one_minus_beta_1);
     v = Lerp(v, g * g, one_minus_beta_2);
     const float step = (mean_gain * m + gradient_gain * g) / (sqrtf(v) + epsilon);
-    p -= OnlyIf(OnlyIf(g == 0, skips_unlisted_rows) == 0, step);
+    p -= OnlyIf(skips_unlisted_rows == 0, step);
   }
 };
 

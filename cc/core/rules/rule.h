@@ -28,6 +28,9 @@ struct Rule {
   // Whether the gradient is first divided by the root of a factored second moment.
   static constexpr bool kFactored = false;
 
+  // Whether it has a coefficient `skips_unlisted_rows`, which the step sets to 0 on listed rows.
+  static constexpr bool kTellsRowsApart = false;
+
   // Bit k is set if slot k of the underlying rule has one value per row. See rowwise.h.
   static constexpr unsigned kRowSlots = 0;
 

@@ -28,6 +28,7 @@ struct Signature {
   bool skip_zero_rows;
   bool accumulates;
   bool has_marks;
+  bool has_row_mask;
   bool has_average;
   bool gated;
   bool cut;         // into runs; see Geometry
@@ -56,7 +57,8 @@ TF_OPTIM_INLINE void VisitEntry(const Signature& s, T& t, S& share, Field&& fiel
   field(share.units);
   if (s.walks) fields(t.size, t.gradient.data);
   if (s.walks && !s.tile_units) field(t.unit_size);
-  if (s.sparse || s.by != Traversal::kRanges || s.row_moment_count > 0) fields(t.rows, t.row_size);
+  if (s.sparse || s.has_row_mask || s.by != Traversal::kRanges || s.row_moment_count > 0)
+    fields(t.rows, t.row_size);
   if (s.sparse) fields(t.listed.ids, t.listed.order, t.listed.count);
   if (s.has_rule) field(t.weight.data);
   TF_OPTIM_UNROLL
@@ -71,6 +73,7 @@ TF_OPTIM_INLINE void VisitEntry(const Signature& s, T& t, S& share, Field&& fiel
   if (s.has_average) field(t.average.data);
   if (s.accumulates) field(t.accumulator);
   if (s.has_marks) field(t.marks);
+  if (s.has_row_mask) field(t.row_mask);
   auto& m = t.geometry;
   if (s.gated) fields(t.gate, m.block_rows);
   if (s.cut) fields(m.cols, m.run, m.runs, m.groups_per_run);

@@ -21,6 +21,9 @@ void Run(CUstream_st* stream, const Job& job, void* scratch, Sums* sums) {
 }
 #endif
 
+// A custom call must not fail on data: XLA has by then given it the buffers of other variables. So
+// row ids are not checked here, and the kernels ignore those that are out of range.
+//
 // The state's results alias its operands, so writing through the operands is writing the results.
 template <class Device>
 ffi::Error Step(Device device, ffi::RemainingArgs arguments, ffi::Result<ffi::AnyBuffer> sums,

@@ -12,8 +12,6 @@ from tf_optim._backends.call import (
     Batch,
     Call,
     Gradient,
-    Plain,
-    Settings,
     SparseRows,
     Unsupported,
 )
@@ -21,8 +19,6 @@ from tf_optim._backends.native import bundle, fuse_scalar_ops, library
 from tf_optim._base import compat, scalars
 from tf_optim._state.spec import AVERAGE, StateSpec
 from tf_optim._state.variable import VariableState
-
-COMMON_SETTINGS = Settings._fields.index("micro_steps")
 
 
 def device_type(device: str) -> str:
@@ -57,29 +53,27 @@ class NativeBackend:
 
 
 class _Form(NamedTuple):
-    """All that a plan depends on beyond its batch."""
+    """All that a plan depends on beyond its batch, as sets of rows."""
 
-    sparse: frozenset[int] = frozenset()  # rows, like the next
-    post_updated: frozenset[int] = frozenset()
+    sparse: frozenset[int]
+    post_updated: frozenset[int]
+    masked: frozenset[int]
 
 
 class NativeRunner:
     def __init__(self, batch: Batch) -> None:
         self._batch, options = batch, batch.options
         self._accumulates = options.micro_steps > 1
-        self._rounds = any(var_state.spec.rounds_at_random for var_state in batch.var_states)
-        words = [f"v1 variables={batch.size} seed={options.seed} accumulate={options.micro_steps}"]
+        words = [f"v2 variables={batch.size} seed={options.seed}"]
+        words += ["accumulate"] * self._accumulates
         words += [name for name in ("zero_infs", "zero_nans") if getattr(options, name)]
-        words += ["counted"] * self._accumulates + ["streams"] * self._rounds + ["weights_first"]
         words.append("coefficients=" + ",".join(batch.var_states[0].spec.kernel.coefficients))
         self._header = " ".join(words)
-        self._is_local_cpu = scalars.is_local_cpu(batch.device)
+        self._is_local_cpu = batch.device.startswith("/job:localhost/") and "CPU" in batch.device
         # TensorFlow keeps a kernel for each signature that an eager op has had. So a missing
         # gradient is an empty one of the kind that its variable had last, and the plan stays.
-        self._plain: list[Any] = [(False, var_state.spec.dtype) for var_state in batch.var_states]
-        self._latest = self._plain.copy()
-        self._gated = any(var_state.gate is not None for var_state in batch.var_states)
-        self._bundles: dict[tuple[int, ...], bundle.Bundle] = {}  # by their members' ids
+        self._latest = [(False, var_state.spec.dtype) for var_state in batch.var_states]
+        self._bundles: dict[tuple[int, ...], bundle.Bundle] = {}  # by their variables' ids
         self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
@@ -101,52 +95,50 @@ class NativeRunner:
 
     def _run(self, op: Any, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         is_eager = tf.executing_eagerly()
-        var_states, inputs, sparse = self._inputs(
-            gradients, all_members=is_eager or self._accumulates
-        )
-        form = _Form(sparse, call.post_updated)
+        optional = is_eager or self._accumulates
+        var_states, inputs, sparse = self._inputs(gradients, call, optional)
+        form, bundled = _Form(sparse, call.post_updated, frozenset(call.row_masks)), []
         if is_eager:
             plan, state = self._eager_plan_and_state(form)
         else:
-            plan, weights, arrays = self._plan(var_states, form, optional=self._accumulates)
-            state = [variable.handle for variable in weights]
-            is_bundled = self._is_local_cpu and bundle.is_worthwhile(len(arrays))
-            state += [self._bundle(arrays).handle()] if is_bundled else [a.handle for a in arrays]
-        values = call.settings
-        extras = [values.micro_steps] * self._accumulates + [values.streams] * self._rounds
-        settings = [
-            scalars.tensor(x) for x in (*values[:COMMON_SETTINGS], *extras, *call.coefficients)
-        ]
-        sums = op(state=state, inputs=inputs, settings=self.fuse(settings), plan=plan)
-        if not is_eager and is_bundled:
+            plan, weights, arrays = self._plan(var_states, form, optional)
+            # Other ops of a model's function use the weights, and are ordered by their handles.
+            bundled = weights + arrays if call.is_whole_function else arrays
+            if not (self._is_local_cpu and bundle.is_worthwhile(len(bundled))):
+                bundled = []
+            direct = (weights + arrays)[: len(weights) + len(arrays) - len(bundled)]
+            state = [variable.handle for variable in direct]
+            state += [self._bundle(bundled).handle()] if bundled else []
+        settings = [scalars.tensor(x) for x in (*call.settings, *call.coefficients)]
+        if not call.is_whole_function:
+            settings = self.fuse(settings)
+        sums = op(state=state, inputs=inputs, settings=settings, plan=plan)
+        if bundled:
             compat.keep_from_clusters(sums.op)
         return sums
 
-    def _bundle(self, arrays: list[tf.Variable]) -> bundle.Bundle:
-        key = tuple(map(id, arrays))
+    def _bundle(self, variables: list[tf.Variable]) -> bundle.Bundle:
+        key = tuple(map(id, variables))
         if key not in self._bundles:
-            self._bundles[key] = bundle.Bundle(arrays)
+            self._bundles[key] = bundle.Bundle(variables)
         return self._bundles[key]
 
     def _inputs(
-        self, gradients: Sequence[Gradient], all_members: bool
+        self, gradients: Sequence[Gradient], call: Call, optional: bool
     ) -> tuple[Sequence[VariableState], list[tf.Tensor], frozenset[int]]:
-        if isinstance(gradients, Plain) and not self._gated:
-            self._latest = self._plain.copy()
-            return self._batch.var_states, gradients, frozenset()
+        """With `optional`, a variable without a gradient is in the plan too."""
         var_states, sparse, latest = [], [], self._latest
         inputs: list[tf.Tensor] = []
         empty = functools.cache(lambda dtype: tf.zeros([0, 0] if dtype.is_integer else [0], dtype))
-        for k, (var_state, gradient) in enumerate(
-            zip(self._batch.var_states, gradients, strict=True)
-        ):
+        pairs = zip(self._batch.var_states, gradients, strict=True)
+        for k, (var_state, gradient) in enumerate(pairs):
             if isinstance(gradient, SparseRows):
                 latest[k] = True, gradient.values.dtype
                 inputs += gradient
             elif gradient is not None:
                 latest[k] = False, gradient.dtype
                 inputs.append(gradient)
-            elif all_members:
+            elif optional:
                 inputs += map(empty, (latest[k][1], *[tf.int64] * 2 * latest[k][0]))
             else:
                 continue
@@ -155,6 +147,8 @@ class NativeRunner:
                 sparse.append(var_state.row)
             if var_state.gate is not None:
                 inputs.append(tf.convert_to_tensor(var_state.gate))
+            if var_state.row in call.row_masks:
+                inputs.append(call.row_masks[var_state.row])
         return var_states, inputs, frozenset(sparse)
 
     def _plan(
@@ -163,12 +157,10 @@ class NativeRunner:
         """The plan, the weights, and the other arrays."""
         lines, arrays = [self._header + " optional" * optional], []
         for var_state in var_states:
-            averaged = AVERAGE in var_state.arrays and var_state.row not in form.post_updated
-            line = plan_line(var_state.spec, var_state.row) + " average" * averaged
-            lines.append(line + " sparse" * (var_state.row in form.sparse))
-            arrays += [
-                var_state.arrays[n] for n in var_state.spec.rule_arrays + (AVERAGE,) * averaged
-            ]
+            row, spec = var_state.row, var_state.spec
+            averaged = AVERAGE in var_state.arrays and row not in form.post_updated
+            lines.append(plan_line(spec, row, averaged, row in form.sparse, row in form.masked))
+            arrays += [var_state.arrays[name] for name in spec.rule_arrays + (AVERAGE,) * averaged]
         return "\n".join(lines), [var_state.variable for var_state in var_states], arrays
 
     def _eager_plan_and_state(self, form: _Form) -> tuple[str, list[tf.Tensor]]:
@@ -181,9 +173,10 @@ class NativeRunner:
         return eager[1:]
 
 
-def plan_line(spec: StateSpec, row: int) -> str:
+def plan_line(spec: StateSpec, row: int, averaged: bool, sparse: bool, masked: bool) -> str:
     words = [spec.kernel.name, f"id={row}"]
     words += [name for name in ("lazy", "skip_zero_rows") if getattr(spec, name)]
+    words += ["average"] * averaged + ["sparse"] * sparse + ["row_mask"] * masked
     if spec.packed_gate:
         words.append("gate=packed")
     for key, pair in (("gate", spec.gate_block), ("axes", spec.kernel.axes)):

@@ -20,22 +20,20 @@ FEWEST_MEMBERS = 64
 # For each graph, the members' handles by the id of the tensor that is their bundle there.
 _members_in: weakref.WeakKeyDictionary[tf.Graph, dict[int, list[tf.Tensor]]]
 _members_in = weakref.WeakKeyDictionary()
+_compiled: weakref.WeakSet[tf.Graph] = weakref.WeakSet()  # those of them that XLA compiles
 
 
 def is_worthwhile(count: int) -> bool:
     """Whether the trace that is being made should bundle this many variables."""
-    if count < FEWEST_MEMBERS or compat.in_xla():
-        return False
-    # A concrete function may become an attribute, whose captures an export must find as variables.
-    is_concrete = any(name == "get_concrete_function" for name, _ in compat.callers(-1))
-    return tf.compat.v1.executing_eagerly_outside_functions() and not is_concrete
+    is_in_function = tf.compat.v1.executing_eagerly_outside_functions() and not compat.in_xla()
+    return count >= FEWEST_MEMBERS and is_in_function
 
 
 class Bundle:
-    def __init__(self, var_states: Sequence[tf.Variable]) -> None:
+    def __init__(self, variables: Sequence[tf.Variable]) -> None:
         _order_around_bundles()
         with tf.init_scope():
-            self._members = [variable.handle for variable in var_states]
+            self._members = [variable.handle for variable in variables]
             self._eager = self._new()
 
     def _new(self) -> tf.Tensor:
@@ -44,12 +42,19 @@ class Bundle:
 
     def handle(self) -> tf.Tensor:
         """The handle for where this is called, which it is again by each caller of a trace."""
+        if tf.executing_eagerly() and compat.in_export():
+            raise ValueError(
+                "A concrete function with this optimizer's step cannot be saved as an attribute. "
+                "Save the `tf.function` itself, with an `input_signature`."
+            )
         if tf.executing_eagerly():
             return self._eager
         if compat.in_export():  # of a function that was traced before
             return self._new()
         for graph, tensor in compat.capture_at_each_call(id(self), self.handle):
             _members_in.setdefault(graph, {})[id(tensor)] = self._members
+            if compat.in_xla():
+                _compiled.add(graph)
         return tensor
 
 
@@ -61,7 +66,13 @@ def _order_around_bundles() -> None:
 def _add_bundled_members(op: tf.Operation, reads: Any, writes: Any) -> bool:
     """An op that takes a bundle writes each member that the same graph uses by itself."""
     bundles, count = _members_in.get(op.graph), len(writes)
-    for var_states in [bundles[id(t)] for t in writes if id(t) in bundles] if bundles else ():
+    for members in [bundles[id(t)] for t in writes if id(t) in bundles] if bundles else ():
         captured = {id(outside): inside for outside, inside in op.graph.captures}
-        writes.update(captured[id(handle)] for handle in var_states if id(handle) in captured)
+        used = [captured[id(handle)] for handle in members if id(handle) in captured]
+        if used and op.graph in _compiled:  # XLA would hold the locks that the step needs
+            raise ValueError(
+                "A function that XLA compiles uses the optimizer's slots, and also calls a step "
+                "that was traced without XLA. Give it a `tf.function` of the step that is its own."
+            )
+        writes.update(used)
     return len(writes) > count

@@ -62,14 +62,15 @@ class KernelTest(NamedTuple):
     gate_shape: tuple[int, ...] | None
     coefficient_count: int
     accumulates: bool
+    masked: bool
 
     @classmethod
     def like(
-        cls, spec: StateSpec, gradient: tf.DType | None, sparse: bool, averaged: bool
+        cls, spec: StateSpec, gradient: tf.DType | None, sparse: bool, averaged: bool, masked: bool
     ) -> "KernelTest":
         small = dataclasses.replace(spec, shape=_small(spec.shape))
-        header = f"v1 variables=1 accumulate={1 + small.accumulates} optional"
-        line = backend.plan_line(small, 0) + " average" * averaged + " sparse" * sparse
+        header = "v2 variables=1 optional" + " accumulate" * small.accumulates
+        line = backend.plan_line(small, 0, averaged, sparse, masked)
         state = [(name, small.arrays[name]) for name in small.rule_arrays + (AVERAGE,) * averaged]
         packed_gate = small.shape[:1] if small.packed_gate else None
         return cls(
@@ -80,6 +81,7 @@ class KernelTest(NamedTuple):
             small.geometry.gate_shape if small.gate_block else packed_gate,
             len(small.kernel.coefficients),
             small.accumulates,
+            masked,
         )
 
     def fresh_state(self) -> list[np.ndarray]:
@@ -91,6 +93,8 @@ class KernelTest(NamedTuple):
         random, shape = np.random.default_rng(step), self.state[0][1].shape
         gates = [random.random(self.gate_shape) < 0.7] if self.gate_shape else []
         gates = [gate.astype(np.float32) for gate in gates]
+        if self.masked:
+            gates.append((random.random(shape[0]) < 0.7).astype(np.uint8))
         if self.gradient is None:
             return [np.zeros(0, np.float32), *gates]
         ids = np.append(random.integers(shape[0], size=40), [0] * 20) if self.sparse else None
@@ -102,7 +106,7 @@ class KernelTest(NamedTuple):
         return [values.astype(self.gradient.as_numpy_dtype), ids[order], order, *gates]
 
     def settings(self, action: float, step: int) -> list[np.ndarray]:
-        common = _SETTINGS._replace(action=action, step=step)[: backend.COMMON_SETTINGS]
+        common = _SETTINGS._replace(action=action, step=step)
         return [
             np.array(x, np.float64) for x in (*common, *[_COEFFICIENT] * self.coefficient_count)
         ]

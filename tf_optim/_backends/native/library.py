@@ -23,7 +23,6 @@ class Library:
     has_cuda: bool = False
     has_xla: bool = False
     cuda_failure: str | None = None  # why the GPU path was left out, unless that was asked for
-    architectures: tuple[str, ...] = ()  # the entries of CUDAARCHS at the build
 
     @property
     def why_no_cuda(self) -> str:
@@ -60,9 +59,7 @@ def open_library(folder: pathlib.Path) -> Library:
             nvrtc.guide_op_library(path)
     except (tf.errors.OpError, OSError, AttributeError) as error:
         return Library(problem=f"the op library does not load ({error})", built_for=built_for)
-    listed = str(info.get("architectures", "")).split(";")
-    architectures = tuple(name for name in listed if name not in ("", "OFF"))
-    return Library(ops, None, built_for, has_cuda, has_xla, info.get("cuda_failure"), architectures)
+    return Library(ops, None, built_for, has_cuda, has_xla, info.get("cuda_failure"))
 
 
 @functools.cache

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_SHAPE, _GROUPS, _COMMON_SETTINGS = (2, 256), 2, 10
+from tf_optim._backends.call import Settings
+
+_SHAPE, _GROUPS, _COMMON_SETTINGS = (2, 256), 2, len(Settings._fields)
 _BFLOAT16 = np.uint16  # as tf_optim_kernels takes it
 
 
@@ -43,7 +45,7 @@ def _operands(variable: _Variable) -> tuple[str, list, list, list]:
     state = [dense, *slot * variable.slots, *moments, *[dense] * ("average" in words)]
     inputs = [dense, *[np.zeros(_SHAPE[0], np.int64)] * 2 * ("sparse" in words)]
     settings = [np.zeros(())] * (_COMMON_SETTINGS + len(tf_optim_kernels.rules()[rule]))
-    return " ".join([f"v1 variables=1\n{rule} id=0", *words]), state, inputs, settings
+    return " ".join([f"v2 variables=1\n{rule} id=0", *words]), state, inputs, settings
 
 
 def usual_programs(cuda: Any) -> list[Any]:
@@ -52,18 +54,13 @@ def usual_programs(cuda: Any) -> list[Any]:
 
 
 def architectures(names: list[str], cuda: Any) -> list[int]:
-    """Takes "sm_90", and the entries of CMake's CUDAARCHS. 90 stands for sm_90."""
-    found: list[int] = []
+    """Takes names such as "sm_90", for which 90 stands. No name means this machine's GPUs."""
+    if not names and not cuda.device_count():
+        raise ValueError("There is no GPU, so --gpu_arch needs a name such as sm_90.")
+    found = [] if names else list(map(cuda.architecture, range(cuda.device_count())))
     for name in names:
-        if name == "native":
-            if not cuda.device_count():
-                raise ValueError("There is no GPU, so --gpu_arch needs a name such as sm_90.")
-            found += map(cuda.architecture, range(cuda.device_count()))
-        elif name in ("all", "all-major"):
-            known = [number for number in cuda.Toolchain(90).known if number >= 70]
-            found += [number for number in known if name == "all" or number % 10 == 0]
-        elif match := re.fullmatch(r"(?:sm_)?([1-9]\d{1,2})[af]?(?:-real|-virtual)?", name):
-            found.append(int(match[1]))
-        else:
+        match = re.fullmatch(r"(?:sm_)?([1-9]\d{1,2})[af]?", name)
+        if match is None:
             raise ValueError(f"--gpu_arch takes names such as sm_90. Received: {name!r}")
+        found.append(int(match[1]))
     return list(dict.fromkeys(found))

@@ -122,7 +122,7 @@ TRANSLATIONS = {
     "Sum": _fold("sum", _WIDE),
     "Min": _fold("least"),
     "Max": _fold("greatest"),
-    "VariableId": Translation(_reshape),
+    "Identity": Translation(_reshape),
     "Reshape": Translation(_reshape, fixed=_REST),
     "ExpandDims": Translation(_reshape, fixed=_REST),
     "BroadcastTo": Translation(lambda p, op, x, shape: np.broadcast_to(x, shape), fixed=_REST),

@@ -9,9 +9,9 @@ from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Batch, Call, 
 from tf_optim._backends.portable.work import RowWork, Work
 from tf_optim._base import scalars
 from tf_optim._rules import adafactor
-from tf_optim._rules.base import SquaresRule, Tensors
+from tf_optim._rules.base import COLUMN_MOMENT, ROW_MOMENT, Reductions, SquaresRule, Tensors, Tuner
 from tf_optim._state import storage
-from tf_optim._state.spec import AVERAGE, COLUMN_MOMENT, GRADIENT_SUM, MARKS, ROW_MOMENT
+from tf_optim._state.spec import AVERAGE, GRADIENT_SUM, MARKS
 from tf_optim._state.variable import VariableState
 
 
@@ -123,7 +123,7 @@ def _measure(work: Work) -> list[tf.Tensor]:
     clipped = work.clipped_by_value(g)
     clipped_total = total if clipped is g else squares(work, clipped)
     sums = [total, tf.cast(tf.reduce_any(overflowed), tf.float64), clipped_total]
-    if rule.sums_pass == "measure":
+    if isinstance(rule, Tuner):
         sums += map(work.total, rule.terms([], clipped, work.read_weights(), work.read_slots()))
     return sums
 
@@ -146,6 +146,10 @@ def _update(work: Work) -> tf.Tensor:
     total = squares(work, g)
     g = work.scaled(work.clipped_by_value(g), settings.clip_scale)
     c = work.call.coefficients._make(map(work.value, work.call.coefficients))
+    if hasattr(c, "skips_unlisted_rows"):
+        is_listed = True if work.row_mask is None else work.by_row(work.row_mask)
+        zero = tf.zeros_like(c.skips_unlisted_rows)
+        c = c._replace(skips_unlisted_rows=tf.where(is_listed, zero, c.skips_unlisted_rows))
     if work.spec.kernel.axes:
         moments = [arrays[ROW_MOMENT], arrays[COLUMN_MOMENT]]
         old = map(tf.convert_to_tensor, moments)
@@ -156,7 +160,7 @@ def _update(work: Work) -> tf.Tensor:
     p, slots = work.read_weights(), work.read_slots()
     weight_decay = work.own(settings.weight_decay)
     decay = work.value(work.own(settings.learning_rate) * weight_decay)
-    if rule.sums_pass == "statistics":
+    if isinstance(rule, Reductions):
         sums = [tf.cast(work.total(term), work.dtype) for term in rule.terms(c, g, p, slots)]
         c = rule.prepare(c, sums, decay)
     if not scalars.is_zero(weight_decay):

@@ -79,6 +79,8 @@ class Work(Context):
         self.present = (
             scalars.tensor(call.live[var_state.row], tf.bool) if gradient is None else None
         )
+        mask = call.row_masks.get(var_state.row)
+        self.row_mask = None if mask is None else tf.not_equal(mask, 0)
         self.raw = self._load_raw()
         self.cleaned = self._clean(self.raw)
         self.listed = self._find_listed_rows()
@@ -110,6 +112,8 @@ class Work(Context):
         if not self.spec.lazy:
             return None
         rows = self.spec.shape[0]
+        if self.row_mask is not None:
+            return self.row_mask
         if self.gradient is None:
             return tf.zeros([rows], tf.bool)
         if isinstance(self.gradient, SparseRows):
@@ -184,6 +188,8 @@ class RowWork(Work):
     def _load_raw(self) -> tf.Tensor:
         values, ids, order = self.gradient
         self.first = tf.not_equal(ids, tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1])
+        # XLA drops the assertion on ids. Its scatter ignores a bad one, and so must the sums.
+        self.counted = self.first & (ids >= 0) & (ids < self.spec.shape[0])
         segments = tf.cumsum(tf.cast(self.first, tf.int64)) - 1
         rows = tf.cast(tf.gather(values, order), self.dtype)
         rows = tf.ensure_shape(rows, (None, *self.spec.shape[1:]))
@@ -193,7 +199,7 @@ class RowWork(Work):
         return None
 
     def total(self, x: tf.Tensor) -> tf.Tensor:
-        return super().total(tf.where(self.by_row(self.first), x, tf.zeros_like(x)))
+        return super().total(tf.where(self.by_row(self.counted), x, tf.zeros_like(x)))
 
     def read_weights(self) -> tf.Tensor:
         return tf.gather(self.var_state.weight, self.gradient.ids)

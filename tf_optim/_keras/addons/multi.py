@@ -1,5 +1,6 @@
 """Addons' MultiOptimizer, as groups."""
 
+import functools
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -41,22 +42,22 @@ class MultiOptimizer(Addon):
         made = _adopted(self, [optimizer for optimizer, _ in pairs], None)
         groups = [Group(match, optimizer=own) for own, (_, match) in zip(made, pairs, strict=True)]
         self._construct({"name": name, "options": options | {"groups": groups}})
-        if len(self._counting_along()) < len(made):
+        if len(self._sharing_iterations()) < len(made):
             warnings.warn(
                 "A MultiOptimizer takes the settings of its optimizers, but not the state that "
                 "they have from earlier steps. Their moments start afresh.",
                 stacklevel=3,
             )
 
-    def _counting_along(self) -> list[Any]:
-        optimizers = [group.optimizer for group in self._recipe.options.groups]
-        return [o for o in optimizers if not o._engine.built and not o._engine.archive.held]
+    def _sharing_iterations(self) -> list[Any]:
+        optimizers = [group.optimizer for group in self._config.options.groups]
+        return [o for o in optimizers if not o._is_built and not o._restore.pending]
 
-    def _start(self, recipe: Any, learning_rate: Any, *others: Any) -> None:
-        super()._start(recipe, _no_rate, *others)  # type: ignore[misc]
+    def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
+        super()._start_stock_base(_no_learning_rate, values)
 
     def _check_options(self, options: shared.Options) -> None:
-        super()._check_options(options)  # type: ignore[misc]
+        super()._check_options(options)
         for name in options.off_default():
             if belongs_inside(name):
                 raise ValueError(f"`{name}` belongs to the optimizers inside a MultiOptimizer.")
@@ -64,10 +65,9 @@ class MultiOptimizer(Addon):
     @property
     def learning_rate(self) -> tf.Tensor:
         """The first optimizer's, for logs. Each optimizer has its own."""
-        first = self._recipe.options.groups[0].optimizer
-        done = tf.convert_to_tensor(self._update_counter())
-        learning_rate = first._recipe.evaluate(first._rate_source(), done)
-        return tf.cast(scalars.tensor(learning_rate), tf.float32)
+        first = self._config.options.groups[0].optimizer
+        done = functools.partial(tf.convert_to_tensor, self._update_counter())
+        return tf.cast(scalars.read(self._evaluate(first._lr_source(), done)), tf.float32)
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: Any) -> None:
@@ -81,13 +81,13 @@ class MultiOptimizer(Addon):
             "`optimizer_specs`, or scale them with `set_lr_scale`."
         )
 
-    def _rate_source(self) -> Any:
+    def _lr_source(self) -> Any:
         return lambda: self.learning_rate
 
     @property
     def optimizer_specs(self) -> list[dict[str, Any]]:
         """Each optimizer, with the paths of its weights and patterns that match them."""
-        groups = self._recipe.options.groups
+        groups = self._config.options.groups
         return [_spec(group.optimizer, group.match) for group in groups]
 
     def __dir__(self) -> list[str]:
@@ -100,12 +100,12 @@ class MultiOptimizer(Addon):
         return _spec(optimizer, layers_or_model)
 
     def get_config(self) -> dict[str, Any]:
-        recipes = self._engine.resolver.recipes
+        optimizers = self._resolver.group_optimizers
         specs = [
             {
                 "optimizer": inners.serialized(spec["optimizer"]),
                 "match": spec["match"],
-                "number": recipes.index(spec["optimizer"]._recipe),
+                "number": optimizers.index(spec["optimizer"]) + 1,
             }
             for spec in self.optimizer_specs
         ]
@@ -121,14 +121,14 @@ class MultiOptimizer(Addon):
             first.setdefault(spec.get("number", -k - 1), spec["optimizer"])
         made = dict(zip(first, _adopted(cls, list(first.values()), custom_objects), strict=True))
         specs = [{**s, "optimizer": made[s.get("number", -k - 1)]} for k, s in enumerate(specs)]
-        return super().from_config({**config, "optimizer_specs": specs}, custom_objects)  # type: ignore[misc]
+        return super().from_config({**config, "optimizer_specs": specs}, custom_objects)
 
 
 def belongs_inside(option: str) -> bool:
     return option in shared.PER_VARIABLE and option not in _OF_THE_WHOLE
 
 
-def _no_rate() -> float:
+def _no_learning_rate() -> float:
     return 1.0
 
 

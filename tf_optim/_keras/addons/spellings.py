@@ -3,12 +3,12 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import tensorflow as tf
 
-from tf_optim._base import checks, scalars
-from tf_optim._step import decay
+from tf_optim._base import checks, scalars, views
+from tf_optim._keras.optimizer import Optimizer
 
 NAMESPACE = "addons."
 _Class = TypeVar("_Class", bound=type)
@@ -25,15 +25,11 @@ def registering(keras: Any) -> Callable[[_Class], _Class]:
     return register
 
 
-class Addon:
-    """Comes before a front end's optimizer."""
+class Addon(Optimizer):
+    """Comes before an adapter's optimizer."""
 
     _namespace: ClassVar[str] = NAMESPACE
     _trailing: ClassVar[Any] = ()
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
     def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
         options = given["options"] = dict(given["options"])
@@ -66,10 +62,10 @@ class ChosenDecay(Addon):
         """Takes one step. If `decay_var_list` has variables, they decay and no others."""
         named = {"name": name} if self._front_end == "legacy" else {}
         scope = tf.name_scope(name) if name and not named else contextlib.nullcontext()
-        with decaying(decay_var_list), scope:
-            return super().apply_gradients(grads_and_vars, **named, **kwargs)  # type: ignore[misc]
+        with scope:
+            bound = self._decaying(decay_var_list)
+            return super(ChosenDecay, bound).apply_gradients(grads_and_vars, **named, **kwargs)  # type: ignore[misc]
 
-
-def decaying(variables: Iterable[Any] | None) -> contextlib.AbstractContextManager[None]:
-    chosen = list(variables or ())
-    return decay.only(chosen) if chosen else contextlib.nullcontext()
+    def _decaying(self, variables: Iterable[Any] | None) -> Self:
+        keys = frozenset(map(views.key_of, variables or ()))
+        return self._bind(decayed=keys) if keys else self

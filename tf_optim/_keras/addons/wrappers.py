@@ -1,5 +1,6 @@
-"""Lookahead, SWA and MovingAverage: the step of the optimizer inside, with an average."""
+"""Lookahead, SWA and MovingAverage: the config of the optimizer inside, with an average."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -7,23 +8,33 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import checks
-from tf_optim._checkpoint import matching, snapshot
-from tf_optim._config import averages
+from tf_optim._config import averaging as presets
 from tf_optim._config.arguments import Live
 from tf_optim._config.options import Options
 from tf_optim._keras import arguments, config, extension_points
 from tf_optim._keras.addons import inner as inners
 from tf_optim._keras.addons.spellings import Addon
+from tf_optim._keras.base import OptimizerBase
+from tf_optim._keras.optimizer import Optimizer
 from tf_optim._rules.custom import CustomRule
-from tf_optim._rules.wrapped import WrappedRecipe, own_names
-from tf_optim._state import counters, state
-from tf_optim._step import averaging, schedule_free
+from tf_optim._state import counters
+from tf_optim._state.state import ITERATIONS, LEARNING_RATE
+from tf_optim._step import averaging
+
+_EMA_ONLY = ("use_ema", "ema_momentum", "ema_overwrite_frequency", "ema_warmup")
 
 
 class Wrapper(Addon):
     """It has the state and takes the steps. The optimizer inside keeps the settings."""
 
-    _options: ClassVar[type[Options]]
+    _preset: ClassVar[type[presets.Averaging]]
+    _own_averaging: presets.Averaging
+    _optimizer: Optimizer
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name in checks.field_names(cls._preset) if "_preset" in vars(cls) else ():
+            setattr(cls, name, arguments.Setting(name))
 
     def _construct(self, given: dict[str, Any]) -> None:
         cls = type(self)
@@ -33,95 +44,118 @@ class Wrapper(Addon):
         )
         inner = inners.adopted(self, given["optimizer"])
         _check_inner(cls.__name__, inner)
-        names = own_names(self._options)
-        own = {name: x for name, x in (given | values).items() if name in names}
-        recipe = WrappedRecipe(self, inner, self._options, own)
+        names, merged = checks.field_names(self._preset), given | values
+        own = self._preset(**{name: merged[name] for name in names if name in merged})
+        self._store(_optimizer=inner, _own_averaging=own, _rule=inner._rule)
         shared = values.keys() - {*names, "name", "resolved"}
         # An option is declared after those that it needs.
         for name in dict.fromkeys([*checks.field_names(Options), *sorted(shared)]):
-            if name in shared:
+            if name in shared and name in _EMA_ONLY:
+                self._set_setting(name, values[name])
+            elif name in shared:
                 _hand_on(inner, name, values[name])
-        self.__dict__["_rule"] = inner._rule
-        self._start(recipe, inner._rate_source(), {"name": values["name"]}, [])
+        self._start_stock_base(inner._lr_source(), {"name": values["name"]})
+        self._attach()
         self._take_over(inner)
         if values.get("resolved"):
             config.take_up(self, values["resolved"])
 
-    def _attach(self, engine: Any) -> None:
-        self._share_rate_of(engine.recipe.inner)
+    def _attach(self) -> None:
+        self._share_learning_rate_of(self._optimizer)
+        self._store(_hyper_variables=self._optimizer._hyper_variables)
         for name in config.FUNCTIONS:
             vars(self).pop(name, None)
-        super()._attach(engine)  # type: ignore[misc]
+        super()._attach()
 
-    def _take_over(self, inner: Any) -> None:
+    def _take_over(self, inner: Optimizer) -> None:
         """As in Addons, a used optimizer keeps its moments, and counts from 0 again."""
-        engine = inner._engine
-        if engine.built or engine.archive.held or engine.archive.requests:
-            engine.settled()
-            saved = {name: variable.numpy() for name, variable in engine.arrays().items()}
-            saved[state.ITERATIONS] = np.int64(0)
-            taken = snapshot.parse(engine.manifest(), saved)
-            for record, var_state in zip(taken.records, engine.state.var_states, strict=False):
-                record.identity = matching.identify(var_state.source)
+        if inner._is_built or inner._restore.pending or inner._restore.scale_requests:
+            taken = inner._snapshot()
+            taken.shared[ITERATIONS] = np.int64(0)
+            for record in taken.records:
                 record.entries[counters.FIRST_STEPS] = 0.0
-            self._engine.load(taken)
-            self.build([var_state.source for var_state in engine.state.var_states])
+            self._load(taken)
+            self._maybe_build(inner._get_state().candidates.variables)
+
+    # Its own settings
+
+    def _averaging(self) -> presets.Averaging:
+        return self._own_averaging
+
+    def _get_setting(self, name: str) -> Any:
+        if name in checks.field_names(self._preset):
+            return getattr(self._own_averaging, name)
+        return name == "use_ema" or super()._get_setting(name)
+
+    def _set_setting(self, name: str, value: Any) -> None:
+        if name in _EMA_ONLY:
+            if value != self._get_setting(name):
+                raise ValueError(
+                    f"`{name}` cannot be set here: the wrapper's own arguments set its average."
+                )
+        elif name in checks.field_names(self._preset):
+            before = self._own_averaging
+            self._store(_own_averaging=dataclasses.replace(before, **{name: value}))
+            try:
+                self._change_config(name, self._config)
+            except ValueError:
+                self._store(_own_averaging=before)
+                raise
+        else:
+            super()._set_setting(name, value)
+
+    def _check_options(self, options: Options) -> None:
+        super()._check_options(options)
+        if options.use_ema:
+            raise ValueError("`use_ema` cannot be set: the wrapper has the step's one average.")
 
     # What belongs to the optimizer inside
 
-    @property
-    def _optimizer(self) -> Any:
-        return self._recipe.inner
+    def _config_owner(self) -> OptimizerBase:
+        return self._optimizer
 
-    def _counting_along(self) -> list[Any]:
+    def _sharing_iterations(self) -> list[Any]:
         return [self._optimizer]
 
     def __dir__(self) -> list[str]:
         # Keras 3 saves each optimizer that it finds here.
         return [name for name in super().__dir__() if name != "_optimizer"]
 
-    def _is_inner_setting(self, name: str) -> bool:
-        if "_engine" not in vars(self):
-            return False
-        functions = "gradient_transformers", *self._only_here
-        return name in functions or name in checks.field_names(self._rule)
+    def _is_inner_attribute(self, name: str) -> bool:
+        names = "gradient_transformers", *self._only_here, *checks.field_names(self._rule)
+        return "_resolver" in vars(self) and name in names
 
     def __getattr__(self, name: str) -> Any:
-        if not self._is_inner_setting(name):
+        """Which rule's settings it has depends on the optimizer inside."""
+        if name.startswith("_") or not self._is_inner_attribute(name):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         return getattr(self._optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_inner_setting(name):
+        if self._is_inner_attribute(name):
             setattr(self._optimizer, name, value)
         else:
             super().__setattr__(name, value)
 
     @property
     def learning_rate(self) -> Any:
-        return self._optimizer.learning_rate
+        return getattr(self._optimizer, LEARNING_RATE)
 
     @learning_rate.setter
-    def learning_rate(self, learning_rate: Any) -> None:
-        self._optimizer.learning_rate = learning_rate
+    def learning_rate(self, value: Any) -> None:
+        setattr(self._optimizer, LEARNING_RATE, value)
 
-    def _has_own(self, name: str) -> bool:
-        return bool(self._optimizer._has_own(name))
+    def _has_functions(self, name: str) -> bool:
+        return self._optimizer._has_functions(name)
 
-    def _rate_source(self) -> Any:
-        return self._optimizer._rate_source()
+    def _lr_source(self) -> Any:
+        return self._optimizer._lr_source()
 
-    def _rate_variable(self) -> tf.Variable | None:
-        return self._optimizer._rate_variable()
-
-    def _check_options(self, options: Options) -> None:
-        super()._check_options(options)  # type: ignore[misc]
-        self._optimizer._check_options(options)
+    def _lr_variable(self) -> tf.Variable | None:
+        return self._optimizer._lr_variable()
 
     def get_config(self) -> dict[str, Any]:
-        recipe = self._recipe
-        own = {name: recipe.get(name) for name in own_names(self._options)}
-        own = {n: x for n, x in own.items() if n not in averages.REPLACED}
+        own = {name: self._get_setting(name) for name in checks.field_names(self._preset)}
         return {
             "name": self._own_name(),
             "optimizer": inners.serialized(self._optimizer),
@@ -133,16 +167,16 @@ class Wrapper(Addon):
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """Creates a wrapper from the result of `get_config`, its own or that of Addons' class."""
         inner = inners.adopted(cls, config["optimizer"], custom_objects)
-        return super().from_config({**config, "optimizer": inner}, custom_objects)  # type: ignore[misc]
+        return super().from_config({**config, "optimizer": inner}, custom_objects)
 
 
-def _check_inner(name: str, inner: Any) -> None:
-    kind, recipes = type(inner).__name__, inner._engine.resolver.recipes
-    if any(r.options.use_ema or schedule_free.is_lagging(r.rule) for r in recipes):
+def _check_inner(name: str, inner: Optimizer) -> None:
+    kind = type(inner).__name__
+    if averaging.is_enabled(inner._resolver):
         raise ValueError(
             f"{name} needs the step's one average, but this {kind} already keeps an average."
         )
-    if isinstance(inner._recipe.rule, CustomRule) or inner._overrides:
+    if inner._rule is CustomRule or inner._overrides:
         raise ValueError(
             f"{name} configures the fused step, so it cannot call what {kind} overrides: "
             f"{', '.join(inner._overrides) or 'its update'}."
@@ -152,9 +186,9 @@ def _check_inner(name: str, inner: Any) -> None:
 def _hand_on(inner: Any, name: str, value: Any) -> None:
     """A shared option that the wrapper was given becomes that of the optimizer inside."""
     if name in config.FUNCTIONS:
-        is_taken = inner._has_own(name)
+        is_taken = inner._has_functions(name)
     else:
-        is_taken = name in inner._recipe.options.off_default() and inner._recipe.get(name) != value
+        is_taken = name in inner._config.options.off_default() and inner._config.get(name) != value
     if is_taken:
         raise ValueError(f"Both the wrapper and the optimizer inside have `{name}`. Give only one.")
     if name in config.FUNCTIONS:
@@ -179,7 +213,7 @@ class Lookahead(Wrapper):
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
     """
 
-    _options: ClassVar[type[Options]] = averages.Slow
+    _preset: ClassVar[type[presets.Averaging]] = presets.Lookahead
 
     def __init__(
         self,
@@ -197,14 +231,14 @@ class _Averaging(Wrapper):
     def assign_average_vars(self, var_list: Iterable[Any]) -> Any:
         """Overwrites the variables with their averages, for good. `fit` does not do that."""
         variables = list(var_list)
-        return self._as_op(lambda: self._adopt_averages(variables), [])
+        return self._as_op(lambda: self._finalize(variables), [])
 
 
 class SWA(_Averaging):
     """Addons' stochastic weight averaging: the plain mean of snapshots of the weights.
 
     `assign_average_vars`, `averaged_weights()` and `callbacks.SwapEMAWeights` put it in the model.
-    Until the first snapshot it holds the first weights. Batch-norm statistics are not averaged.
+    Until the first snapshot they change nothing. Batch-norm statistics are not averaged.
 
     Args:
         optimizer: A tf_optim optimizer or its name. A stock one is converted, as by `from_keras`.
@@ -214,7 +248,7 @@ class SWA(_Averaging):
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
     """
 
-    _options: ClassVar[type[Options]] = averages.Snapshots
+    _preset: ClassVar[type[presets.Averaging]] = presets.Swa
 
     def __init__(
         self,
@@ -244,7 +278,7 @@ class MovingAverage(_Averaging):
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
     """
 
-    _options: ClassVar[type[Options]] = averages.Moving
+    _preset: ClassVar[type[presets.Averaging]] = presets.MovingAverage
 
     def __init__(
         self,
@@ -260,18 +294,15 @@ class MovingAverage(_Averaging):
 
     def shadow_copy(self, model_weights: Iterable[Any]) -> None:
         """Creates the state of the trainable ones, as the first step would."""
-        self.build([variable for variable in model_weights if variable.trainable])
+        self._maybe_build([variable for variable in model_weights if variable.trainable])
 
     @property
     def has_shadow_copy(self) -> bool:
-        return bool(self._engine.built)
+        return self._is_built
 
     @tf.autograph.experimental.do_not_convert
-    def swap_weights(self) -> Any:
-        """Exchanges the weights and their averages, bit for bit. A second call undoes it."""
-        if averaging.is_waiting(self._engine):
-            raise ValueError(
-                "The average was loaded, but the optimizer is not built. "
-                "Call `optimizer.shadow_copy(model.weights)` first."
-            )
-        return self._as_op(lambda: averaging.exchange(self._engine), [])
+    def swap_weights(self) -> None:
+        """Puts the averages in the model. A second call, or the next step, undoes it exactly."""
+        if not self._enter_eval_mode(None, "`swap_weights`"):
+            state = self._get_state()
+            averaging.leave_eval_mode(state, state.var_states)

@@ -2,17 +2,19 @@
 
 import os
 import warnings
-from typing import Any, ClassVar
+from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, scalars
+from tf_optim._base import checks, compat
 from tf_optim._keras import loss_scale
 from tf_optim._keras.callbacks.base import OptimizerCallback
-from tf_optim._state.state import ITERATIONS, SKIPPED_STEPS
+from tf_optim._state.state import ITERATIONS, LEARNING_RATE, SKIPPED_STEPS
 from tf_optim._step import report
+from tf_optim._step.inputs import StepInputs
 
 Logs = dict[str, Any] | None
+_PREFIXES = "tf_optim_logger_prefixes"
 
 
 class OptimizerLogger(OptimizerCallback):
@@ -39,8 +41,6 @@ class OptimizerLogger(OptimizerCallback):
         update_freq: The steps from one such write to the next.
     """
 
-    _writers: ClassVar[tuple[type, ...]]
-
     def __init__(
         self,
         optimizer: Any = None,
@@ -63,22 +63,14 @@ class OptimizerLogger(OptimizerCallback):
         self._writer: Any = None
         self._skipped = self._written = 0
 
-    def set_model(self, model: Any) -> None:
-        super().set_model(model)
-        for callback in self._before:
-            if isinstance(callback, self._writers):
-                warnings.warn(
-                    f"{type(callback).__name__} will not show the optimizer's values: "
-                    "put OptimizerLogger before it in `callbacks`.",
-                    stacklevel=2,
-                )
-        earlier = [each._prefix for each in self._before if isinstance(each, OptimizerLogger)]
+    def on_train_begin(self, logs: Logs = None) -> None:
+        # Keras hands the same dict to each callback, and then drops it.
+        earlier = ({} if logs is None else logs).setdefault(_PREFIXES, [])
         if self._own_prefix is None:
-            self._prefix = f"optimizer_{len(earlier) + 1}/" * ("" in earlier)
+            self._prefix = f"optimizer_{len(earlier) + 1}/" if "" in earlier else ""
         if self._prefix in earlier:
             raise ValueError(f"Two OptimizerLoggers have the `prefix` {self._prefix!r}.")
-
-    def on_train_begin(self, logs: Logs = None) -> None:
+        earlier.append(self._prefix)
         loss_scale.unwrapped(self._outer)
         if (
             self._log_dir is not None
@@ -88,11 +80,12 @@ class OptimizerLogger(OptimizerCallback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._skipped, self._written = self._count(SKIPPED_STEPS), self._steps()
-        if self._engine.stats is not None:
-            self._engine.stats.forget_largest_norm()
+        stats = self._optimizer._get_state().stats
+        if stats is not None:
+            stats.forget_largest_norm()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        engine, skipped = self._engine, self._count(SKIPPED_STEPS) - self._skipped
+        optimizer, skipped = self._optimizer, self._count(SKIPPED_STEPS) - self._skipped
         if skipped > 0:
             name = self._prefix.strip("/_ ") or "the optimizer"
             warnings.warn(f"In epoch {epoch + 1}, {name} skipped {skipped} steps.", stacklevel=2)
@@ -101,24 +94,31 @@ class OptimizerLogger(OptimizerCallback):
         if logs is None:
             return
         # CSVLogger fixes its columns after the first epoch, even if every step in it was skipped.
-        if not engine.built:
+        if not optimizer._is_built:
             self._build()
-        largest = 0.0 if engine.stats is None else engine.stats.largest_norm
+        stats = optimizer._get_state().stats
+        largest = 0.0 if stats is None else stats.largest_norm
         logs.update(self._values() | {f"{self._prefix}grad_norm_max": largest})
 
     def on_train_end(self, logs: Logs = None) -> None:
+        stats = self._optimizer._get_state().stats
+        if stats is not None:
+            stats.warn_of_skips()
         if self._writer is not None:
             self._writer.close()
             self._writer = None
 
     def _count(self, name: str) -> int:
-        return int(self._engine.state.shared[name].numpy())
+        return self._optimizer._get_state().count(name)
 
     def _steps(self) -> int:
         return self._count(ITERATIONS) + self._count(SKIPPED_STEPS)
 
     def _values(self) -> dict[str, float]:
-        values = report.logs(self._engine) | {"learning_rate": _own_rate(self._optimizer)}
+        optimizer = self._optimizer
+        state, inputs = optimizer._get_state(), StepInputs(optimizer._hyperparameters())
+        values = report.logs(state, optimizer._resolver, inputs)
+        values[LEARNING_RATE] = float(inputs.read((0, LEARNING_RATE)))
         scale = loss_scale.current_scale(self._outer)
         if scale is not None:
             values["loss_scale"] = scale
@@ -134,11 +134,3 @@ class OptimizerLogger(OptimizerCallback):
                 summary.value.add(tag=key, simple_value=value)
             with self._writer.as_default(), tf.summary.record_if(True):
                 tf.summary.experimental.write_raw_pb(summary.SerializeToString(), step)
-
-
-def _own_rate(optimizer: Any) -> float:
-    learning_rate = optimizer._rate_source()
-    if scalars.is_schedule(learning_rate):
-        iterations = tf.convert_to_tensor(optimizer._engine.state.shared[ITERATIONS])
-        learning_rate = optimizer._call_schedule(learning_rate, iterations)
-    return float(scalars.read(learning_rate))

@@ -1,104 +1,80 @@
-"""Puts the averaged weights in the model whenever it is judged."""
+"""Puts the averaged weights in the model whenever it is scored."""
 
-import functools
-from typing import Any, ClassVar
+from typing import Any
 
 from tf_optim._base import checks
 from tf_optim._keras.callbacks.base import OptimizerCallback
+from tf_optim._state.state import ITERATIONS
+from tf_optim._state.variable import VariableState
 from tf_optim._step import averaging
 
 Logs = dict[str, Any] | None
 
 
 class SwapEMAWeights(OptimizerCallback):
-    """Validates, evaluates and predicts with the moving average of the weights.
+    """Validates, evaluates and predicts with the averaged weights, such as their EMA.
 
-    The optimizer needs `use_ema=True`, or is schedule-free or a wrapper from `addons`. Unlike
-    Keras's callback of this name, it gives the weights their own bits back, at the cost of a copy
-    while they are swapped, and takes any `ema_dtype`.
+    The optimizer needs `use_ema=True`, or is schedule-free or a wrapper from `addons`.
 
-    `fit` ends with the average in the model, under tf_keras too. Beside
-    `EarlyStopping(restore_best_weights=True)`, that is the average which validated best. One that
-    monitors a training metric restores the training weights, if it is listed after this callback.
+    In `fit`, the model holds the average from validation until training goes on, and at the end. So
+    the weights that were scored are those that `ModelCheckpoint` saves and `EarlyStopping` keeps,
+    in any order of callbacks. The optimizer keeps the training weights meanwhile and saves them,
+    so that such a file resumes exactly. Frozen layers stay as they are.
 
     Args:
-        swap_on_epoch: Also holds the average from the end of each epoch to the start of the next,
-            so that later callbacks such as `ModelCheckpoint` see it. Earlier ones see the
-            training weights, which are what a run needs to resume.
+        swap_on_epoch: Also puts the average in the model after an epoch without validation, for
+            the callbacks that are listed after this one.
         optimizer: The one with the average, if it is not `model.optimizer`.
     """
-
-    _fit_finalizes: ClassVar[bool]
-    _stopper: ClassVar[Any]
 
     def __init__(self, swap_on_epoch: bool = False, *, optimizer: Any = None) -> None:
         super().__init__(optimizer)
         self.swap_on_epoch = checks.flag("swap_on_epoch", swap_on_epoch)
-        self._swap: averaging.Swap | None = None
-        self._between_epochs = False
+        self._in_fit = False
+        self._entered: list[VariableState] = []
+        self._at_epoch_end: dict[VariableState, Any] = {}  # the weights, sharing their memory
+        self._updates_at_epoch_end = 0
 
-    def _swap_in(self) -> None:
-        if self._swap is None:
-            if averaging.is_waiting(self._engine):
-                self._build()
-            self._swap = averaging.Swap(self._engine)
+    def _trainable(self) -> list[VariableState]:
+        optimizer = self._optimizer
+        if optimizer._restore.pending and self.model.built:
+            self._build()
+        state = optimizer._get_state()
+        return state.known(self.model.trainable_variables) if self.model.built else state.var_states
 
-    def _swap_out(self) -> None:
-        if self._swap is not None and not self._between_epochs:
-            self._swap.undo()
-            self._swap = None
+    def _enter(self, var_states: list[VariableState]) -> list[VariableState]:
+        variables = [var_state.source for var_state in var_states]
+        return self._optimizer._enter_eval_mode(variables, "SwapEMAWeights")
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        averaging.check_enabled(self._engine)
-        self.on_epoch_begin(0)  # an earlier call may have been interrupted while swapped
-        for stopper in self._stoppers():
-            stopper.on_epoch_end = functools.partial(self._with_averages, stopper.on_epoch_end)
-
-    def _stoppers(self) -> list[Any]:
-        stoppers = (each for each in self._before + self._after if isinstance(each, self._stopper))
-        return [
-            stopper
-            for stopper in stoppers
-            if stopper.restore_best_weights and stopper.monitor[:4] == "val_"
-        ]
-
-    def _with_averages(self, on_epoch_end: Any, epoch: int, logs: Logs = None) -> None:
-        """The weights that are kept must be those that were validated."""
-        self._swap_in()
-        try:
-            on_epoch_end(epoch, logs)
-        finally:
-            self._swap_out()
+        averaging.check_enabled(self._optimizer._resolver)
+        self._in_fit = True
+        self._optimizer._store(_keeps_training_weights=True)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._between_epochs = False
-        self._swap_out()
+        self._at_epoch_end = {}
+        averaging.resume(self._optimizer._get_state(), self._trainable())
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if self.swap_on_epoch:
-            self._swap_in()
-            self._between_epochs = True
+            self._enter(self._trainable())
+        self._at_epoch_end = {each: averaging.weights_of(each) for each in self._trainable()}
+        self._updates_at_epoch_end = self._optimizer._get_state().count(ITERATIONS)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        engine = self._engine
-        is_done = self._fit_finalizes and self._given is None and averaging.ends_training(engine)
-        if self._swap is None and not is_done:
-            averaging.overwrite(engine, engine.state.var_states)
-        self._swap, self._between_epochs = None, False
-        for stopper in self._stoppers():
-            vars(stopper).pop("on_epoch_end", None)
-            if stopper.best_weights is not None:
-                self.model.set_weights(stopper.best_weights)
-                averaging.restart(engine)
+        before, self._at_epoch_end, self._in_fit = self._at_epoch_end, {}, False
+        var_states = self._trainable()
+        if self._updates_at_epoch_end == self._optimizer._get_state().count(ITERATIONS):
+            # Weights that an earlier callback has restored, as EarlyStopping does, are to stay.
+            var_states = [v for v in var_states if v not in before or averaging.holds(v, before[v])]
+        self._enter(var_states)
+        self._optimizer._store(_keeps_training_weights=False)
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        self._swap_in()
+        self._entered = self._enter(self._trainable())
 
     def on_test_end(self, logs: Logs = None) -> None:
-        self._swap_out()
+        if not self._in_fit:
+            averaging.leave_eval_mode(self._optimizer._get_state(), self._entered)
 
-    def on_predict_begin(self, logs: Logs = None) -> None:
-        self._swap_in()
-
-    def on_predict_end(self, logs: Logs = None) -> None:
-        self._swap_out()
+    on_predict_begin, on_predict_end = on_test_begin, on_test_end

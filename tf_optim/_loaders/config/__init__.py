@@ -39,7 +39,7 @@ def load_config(
     A config is only data: it cannot import or run anything.
 
     Args:
-        source: A path or a dict; its keyword may also be `path_or_dict`. A file that ends in
+        source: A path or a dict. A file that ends in
             ".json" is read as JSON, and any other as YAML.
         front_end: "keras3" or "legacy". None follows `tf.keras`.
         **overrides: Each adds a top-level key, or replaces it whole: `learning_rate=3e-4`.
@@ -52,7 +52,6 @@ def load_config(
         ValueError: Anything else. The message names the file and the key.
     """
     package = front_ends.named(front_end)
-    source = overrides.pop("path_or_dict", None) if source is None else source
     if not isinstance(source, Mapping | str | os.PathLike):
         raise ValueError(f"`load_config` takes a path or a dict. Received: {source!r:.200}")
     place = "config" if isinstance(source, Mapping) else os.fsdecode(source)

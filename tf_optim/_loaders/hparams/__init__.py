@@ -1,6 +1,5 @@
 """Optimizers from tensor2tensor's names and hyperparameters."""
 
-import traceback
 import types
 import warnings
 from typing import Any
@@ -55,7 +54,7 @@ def from_hparams(
             f"opt_hp_Adam_{part}": recipes.read(values, f"optimizer_adam_{part}")
             for part in ("beta1", "beta2", "epsilon")
         }
-        mlperf.log({"opt_name": name, **adam}, traceback.extract_stack(limit=2)[0])
+        mlperf.log({"opt_name": name, **adam})
     return optimizer
 
 

@@ -46,9 +46,8 @@ class AddonsAdamRule(moments.MomentRule):
         return Kernel("addons_adam", moments.SLOTS, Coefficients._fields)
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        zero = tf.zeros_like(c.least)
-        spared = tf.where(tf.equal(g, 0), c.skips_unlisted_rows, zero)
-        added = tf.where(tf.equal(spared, 0), c.least, zero)
+        zero, skipped = tf.zeros_like(c.least), c.skips_unlisted_rows
+        added = tf.where(tf.equal(skipped, 0), c.least, zero)
         m = slots["m"] = lerp(slots["m"], g, c.one_minus_beta_1)
         deviation = g - tf.where(tf.not_equal(added, 0), m, zero)
         v = slots["v"] = lerp(slots["v"], deviation * deviation, c.one_minus_beta_2) + added
@@ -56,8 +55,8 @@ class AddonsAdamRule(moments.MomentRule):
             v = slots["vhat"] = tf.maximum(v, slots["vhat"])
         step = c.alpha * m / (c.root_gain * tf.sqrt(v) + c.epsilon)
         return p - (
-            tf.where(tf.equal(spared, NO_STEP), zero, step)
-            + tf.where(tf.equal(spared, 0), c.decay * p, zero)
+            tf.where(tf.equal(skipped, NO_STEP), zero, step)
+            + tf.where(tf.equal(skipped, 0), c.decay * p, zero)
         )
 
 

@@ -55,7 +55,7 @@ class AdamWRule(_Decoupled, adam.AddonsAdamRule):
             epsilon=now.setting("epsilon"),
             least=0.0,
             decay=now.learning_rate * now.weight_decay,
-            skips_unlisted_rows=now.sparse * adam.NO_DECAY,
+            skips_unlisted_rows=adam.NO_DECAY,
         )
 
 

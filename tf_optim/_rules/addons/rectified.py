@@ -82,7 +82,7 @@ class RectifiedRule(adam.AddonsAdamRule):
             epsilon=select(trusted, now.setting("epsilon"), 1.0),
             least=0.0,
             decay=now.learning_rate * now.weight_decay,
-            skips_unlisted_rows=now.sparse * adam.NO_STEP,
+            skips_unlisted_rows=adam.NO_STEP,
         )
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tf_optim._backends.call import Settings
 from tf_optim._base import views
 from tf_optim._tools.bench.workloads import Workload
 
@@ -131,7 +132,7 @@ def kernel(workload: Workload, rule: str, slots: int, coefficients: tuple[float,
     """A rule on the memory of `streaming_loop`, without TensorFlow."""
     kernels = importlib.import_module("tf_optim_kernels")
     gradient, *state = _flat_arrays(workload, 2 + slots)
-    update_at_rate_1 = (2, 1, 1, 0, 0, 1, 1, 0, 0, 0)
+    update_at_rate_1 = Settings(learning_rate=1.0)
     settings = [np.array(float(value)) for value in (*update_at_rate_1, *coefficients)]
-    plan = f"v1 variables=1\n{rule} id=0"
+    plan = f"v2 variables=1\n{rule} id=0"
     return Runner(lambda: kernels.apply(plan, state, [gradient], settings, threads=THREADS))

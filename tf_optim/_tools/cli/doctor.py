@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="sm_90",
         help="instead, compiles the usual GPU kernels into TF_OPTIM_CACHE, which needs no GPU. With"
-        " no name: for the CUDAARCHS of the build, or else for this machine's GPUs",
+        " no name: for this machine's GPUs",
     )
 
 
@@ -32,9 +32,7 @@ def run(args: argparse.Namespace) -> int:
         print(library.HINT)
         return 1
     if args.gpu_arch is not None:
-        return (
-            0 if _precompile(args.gpu_arch or [*native.architectures] or ["native"], native) else 1
-        )
+        return 0 if _precompile(args.gpu_arch, native) else 1
 
     gpus = [f"/GPU:{index}" for index, _ in enumerate(tf.config.list_logical_devices("GPU"))]
     _show("backend", f"native, built for TensorFlow {native.built_for}")
@@ -97,7 +95,7 @@ def _show_toolchains() -> None:
     try:
         cuda = nvrtc.guided_module()
         _show("driver", f"supports CUDA {cuda.driver_version()}")
-        for architecture in precompile.architectures(["native"], cuda):
+        for architecture in precompile.architectures([], cuda):
             _show(f"sm_{architecture}", _describe(cuda.Toolchain(architecture)))
         _show("kernel cache", cuda.cache_folder() or "none")
     except (ImportError, RuntimeError, ValueError) as error:

@@ -102,8 +102,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _gates(optimizer: Any) -> list[Any]:
-    members = loss_scale.unwrapped(optimizer)._engine.state.members
-    return [member.gate for member in members if member.gate is not None]
+    var_states = loss_scale.unwrapped(optimizer)._get_state().var_states
+    return [each.gate for each in var_states if each.gate is not None]
 
 
 def _pruning(optimizer: Any, steps: int, sparsity: float | None) -> Any:

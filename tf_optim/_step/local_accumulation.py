@@ -1,7 +1,7 @@
 """`accumulate_locally`: each replica sums its own gradients, until an update or a save needs all.
 
-A member's mark in the ledger says what each copy of its sum holds: a PART, or the WHOLE as without
-the option. Only whole sums are saved or loaded, so files do not depend on the number of replicas.
+A variable's entry in the MARKS counter says whether each copy of its sum holds a PART or the WHOLE.
+Only whole sums are saved or loaded, so files do not depend on the number of replicas.
 """
 
 import concurrent.futures
@@ -15,63 +15,56 @@ import tensorflow as tf
 from tf_optim._backends.call import ACCUMULATE, SQUARES, Call, Gradient, Settings, SparseRows
 from tf_optim._base import replicas, scalars, views
 from tf_optim._state import counters
+from tf_optim._state.bucket import Bucket
 from tf_optim._state.counters import PART, WHOLE
-from tf_optim._state.spec import GRADIENT_SUM, MARKS
+from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
 from tf_optim._state.variable import VariableState
+from tf_optim._step import listed_rows
 from tf_optim._step.bucket_step import BucketStep
-from tf_optim._step.buckets import Bucket
 
 Measured: TypeAlias = dict[BucketStep, tf.Tensor]
 
 
-def check_strategy(var_state: VariableState) -> None:
-    if not views.is_mirrored(var_state.variable):
-        raise ValueError(
-            "`accumulate_locally=True` needs a copy of the variables on each replica, which "
-            f"{type(tf.distribute.get_strategy()).__name__} does not keep."
-        )
-
-
 def measured(
-    bucket_steps: Sequence[BucketStep],
+    steps: Sequence[BucketStep],
     settings: Settings,
-    guarded: bool,
+    skip_nonfinite: bool,
     measure: Callable[[], Measured],
     updates: Callable[[Measured], Any],
 ) -> Measured:
     """Does what `measure` does, for gradients that are this replica's own.
 
-    Where the step `updates`, they are added in and the sums exchanged first. The turns are then
+    Where the step `updates`, they are added in and the sums exchanged first. The buckets are then
     left with gradients of zeros, so the rest of the step is the same as with no replicas.
     """
-    for bucket_step in bucket_steps:
-        _split(bucket_step.bucket)
-    before = _pooled(measure(), settings) if guarded else measure()
-    due, given = updates(before), [bucket_step.gradients for bucket_step in bucket_steps]
-    present, absent = _by_presence(bucket_steps)
+    for step in steps:
+        _split(step.bucket)
+    before = _pooled(measure(), settings) if skip_nonfinite else measure()
+    due, given = updates(before), [step.gradients for step in steps]
+    present, absent = _by_presence(steps)
 
     def close() -> None:
-        for bucket_step in filter(lambda bucket_step: bucket_step.any_given, bucket_steps):
-            _accumulate(bucket_step, settings)
+        for step in filter(lambda step: step.any_given, steps):
+            _accumulate(step, settings)
         _exchange(present)
 
     with tf.control_dependencies(list(before.values())):
         replicas.when_all(due, close)
     if absent:  # such as those of frozen layers, which should cost nothing
-        waiting = [tf.reduce_any(t.live & ~t.given) for t in bucket_steps if not t.all_given]
+        waiting = [tf.reduce_any(t.live & ~t.given) for t in steps if not t.all_given]
         replicas.when_all(due & tf.reduce_any(waiting), functools.partial(_exchange, absent))
 
     def emptied() -> Any:
-        for bucket_step in bucket_steps:
-            bucket_step.gradients = list(map(_zeros_like, bucket_step.gradients))
-        return [bucket_step.gradients for bucket_step in bucket_steps], list(measure().values())
+        for step in steps:
+            step.gradients = list(map(_zeros_like, step.gradients))
+        return [step.gradients for step in steps], list(measure().values())
 
     def unchanged() -> Any:
         return list(map(list, given)), list(before.values())
 
     gradients, sums = tf.cond(scalars.tensor(due, tf.bool), emptied, unchanged)
-    for bucket_step, own in zip(bucket_steps, gradients, strict=True):
-        bucket_step.gradients = own
+    for step, own in zip(steps, gradients, strict=True):
+        step.gradients = own
     return dict(zip(before, sums, strict=True))
 
 
@@ -115,38 +108,35 @@ def _split(bucket: Bucket) -> None:
             total.assign(tf.where(kept, total, tf.zeros([], total.dtype)), read_value=False)
         scalars.assign(_marks(bucket), scalars.select(whole, PART, scalars.read(_marks(bucket))))
 
-    with tf.device(bucket.batch.device):
+    with tf.device(bucket.device):
         scalars.when(tf.reduce_any(whole), split)
 
 
 def _pooled(own: Measured, settings: Settings) -> Measured:
     """The sums of all the replicas, so that what is not finite on one skips the step on all."""
-    pooled = dict(zip(own, replicas.combine([*own.values()], [False] * len(own)), strict=True))
-    for bucket_step, sums in pooled.items():
+    pooled = dict(zip(own, replicas.total([*own.values()]), strict=True))
+    for step, sums in pooled.items():
         # Parts that might overflow when they are added must not be taken in either.
         bound = settings.micro_steps * tf.sqrt(sums[:, SQUARES : SQUARES + 1] * replicas.count())
-        largest = bucket_step.bucket.var_states[0].spec.compute_dtype.max
+        largest = step.bucket.var_states[0].spec.compute_dtype.max
         is_squares = np.arange(sums.shape[1]) == SQUARES
-        pooled[bucket_step] = scalars.select((bound > largest) & is_squares, np.inf, sums)
+        pooled[step] = scalars.select((bound > largest) & is_squares, np.inf, sums)
     return pooled
 
 
 def _by_presence(
-    bucket_steps: Sequence[BucketStep],
+    steps: Sequence[BucketStep],
 ) -> tuple[list[tuple[VariableState, bool]], ...]:
-    """The members with a gradient and those without, each with whether that is sparse."""
-    pairs = [
-        pair for t in bucket_steps for pair in zip(t.bucket.var_states, t.gradients, strict=True)
-    ]
+    """The variables with a gradient and those without, each with whether that is sparse."""
+    pairs = [pair for t in steps for pair in zip(t.bucket.var_states, t.gradients, strict=True)]
     present = [(var_state, isinstance(g, SparseRows)) for var_state, g in pairs if g is not None]
     return present, [(var_state, False) for var_state, g in pairs if g is None]
 
 
-def _accumulate(bucket_step: BucketStep, settings: Settings) -> None:
-    unused = [0.0] * len(bucket_step.bucket.var_states[0].spec.kernel.coefficients)
-    call = Call(settings._replace(action=ACCUMULATE), unused, True, bucket_step.post_updated)
-    with tf.device(bucket_step.bucket.batch.device):
-        bucket_step.bucket.runner()[1].apply(bucket_step.gradients, call)
+def _accumulate(step: BucketStep, settings: Settings) -> None:
+    unused = [0.0] * len(step.bucket.var_states[0].spec.kernel.coefficients)
+    step.apply(Call(settings._replace(action=ACCUMULATE), unused, True, step.post_updated))
+    listed_rows.record(step.bucket.var_states, step.gradients, accepted=True, closing=False)
 
 
 def _zeros_like(gradient: Gradient) -> Gradient:
@@ -163,7 +153,7 @@ def _exchange(var_states: Sequence[tuple[VariableState, bool]]) -> None:
         tf.convert_to_tensor(total) if ids is None else tf.gather(total, ids)
         for total, ids in zip(totals, rows, strict=True)
     ]
-    sums = replicas.combine(parts, [False] * len(parts))
+    sums = replicas.total(parts)
     for (var_state, _), total, ids, whole in zip(var_states, totals, rows, sums, strict=True):
         if ids is None:
             total.assign(whole, read_value=False)
@@ -172,6 +162,10 @@ def _exchange(var_states: Sequence[tuple[VariableState, bool]]) -> None:
         if MARKS in var_state.arrays:
             marked = tf.scatter_nd(ids[:, None], tf.ones_like(ids), var_state.spec.shape[:1])
             var_state.arrays[MARKS].assign(tf.cast(marked, tf.uint8), read_value=False)
+    listed = [v.arrays[LISTED_ROWS] for v, _ in var_states if LISTED_ROWS in v.arrays]
+    counts = replicas.total([tf.cast(variable, tf.float32) for variable in listed])
+    for variable, count in zip(listed, counts, strict=True):
+        variable.assign(tf.cast(count > 0, tf.uint8), read_value=False)
 
 
 def _rows_in_use(var_state: VariableState) -> tf.Tensor:

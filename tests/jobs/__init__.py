@@ -1,0 +1,1 @@
+"""Seeded whole jobs. Each runs in two ways, which must agree after every action."""

@@ -1,0 +1,98 @@
+"""The group memberships in a config, which stand in for objects and for paths that change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tf_optim._base import views
+from tf_optim._checkpoint import matching, snapshot
+from tf_optim._checkpoint.identity import VariableId
+from tf_optim._checkpoint.matching import Evidence, Renumbering
+from tf_optim._config.grouping import Match
+from tf_optim._config.resolver import GroupResolver, Memberships
+from tf_optim._config.selection import Membership
+from tf_optim._state.state import OptimizerState
+
+_Entries = list[tuple[VariableId, Memberships]]
+
+
+class Recalled(NamedTuple):
+    memberships: dict[int, Memberships]  # by position among the given variables
+    has_ties: bool  # between equal paths, which the weights may break once they are loaded
+    remaining: "SavedGroups"  # for variables that arrive later
+
+
+class SavedGroups(NamedTuple):
+    config: Mapping[str, Any]  # "resolved", as it was given
+    patterns: Any  # from which they were resolved
+    known: _Entries  # the variables that the optimizer had
+    awaited: _Entries  # others that it held as objects
+    renumbering: Renumbering = Renumbering()
+
+    @classmethod
+    def from_config(cls, resolved: Mapping[str, Any], patterns: Any) -> "SavedGroups":
+        def listed(entries: Any) -> _Entries:
+            pairs = ((VariableId.from_json(e), snapshot.memberships_from(e)) for e in entries)
+            return [(identity, own) for identity, own in pairs if own]
+
+        patterns, old = resolved.get("patterns", patterns), resolved.get("positions")
+        if old is None:
+            known = listed(resolved["state"]["variables"] if "state" in resolved else ())
+            return cls(resolved, patterns, known, listed(resolved.get("awaited", ())))
+        # Beside state of format 1, a config has positions and shapes only.
+        groups, no_decay = [set(positions) for positions in old["groups"]], set(old["no_decay"])
+        known = []
+        for k, shape in enumerate(old["shapes"]):
+            own = tuple(number for number, positions in enumerate(groups) if k in positions)
+            known.append((VariableId(None, tuple(shape)), (Membership(own, k not in no_decay),)))
+        return cls(resolved, patterns, known, [])
+
+    @property
+    def object_patterns(self) -> frozenset[str]:
+        """Those that only stand for the listed variables, and must match no other."""
+        return frozenset(self.config.get("object_patterns", ()))
+
+    def recall(self, variables: Sequence[Any], is_first: bool) -> Recalled:
+        if self.known and self.known[0][0].path is None:
+            fits = [i.shape for i, _ in self.known] == [tuple(v.shape) for v in variables]
+            found = dict(enumerate(own for _, own in self.known)) if fits and is_first else {}
+            return Recalled(found, False, self._replace(known=[]))
+        entries = self.known + self.awaited
+        saved, current = [identity for identity, _ in entries], list(map(VariableId.of, variables))
+        # The order of `known` is the model's. That of `awaited` is only the groups'.
+        is_same_list = is_first and [i.shape for i, _ in self.known] == [i.shape for i in current]
+        if is_same_list:
+            saved = saved[: len(self.known)]
+        evidence = Evidence(whole_list=is_same_list, same_order=is_same_list)
+        pairing = matching.pair(saved, current, evidence, self.renumbering)
+        used, paths = set(pairing.pairs.values()), {identity.path for identity in saved}
+        left = [entry for j, entry in enumerate(entries) if j not in used]
+        return Recalled(
+            {k: entries[j][1] for k, j in pairing.pairs.items()},
+            any(current[k].path in paths for k in pairing.ambiguous),
+            self._replace(known=[], awaited=left, renumbering=pairing.renumbering),
+        )
+
+
+def _object_matches(resolver: GroupResolver) -> list[Match]:
+    matches = [Match(group.match) for options in resolver.options for group in options.groups]
+    return [*matches, resolver.configs[0].exclusions.variables]
+
+
+def object_patterns(resolver: GroupResolver) -> list[str]:
+    """For a config: the patterns that were written in place of layers and variables."""
+    owners = [owner for match in _object_matches(resolver) for owner in match.owners]
+    return Match([owner for owner in owners if Match(owner).owned()]).as_patterns()
+
+
+def awaited_by(resolver: GroupResolver, state: OptimizerState) -> list[dict[str, Any]]:
+    """For a config: the variables that were given as objects, and that have not arrived."""
+    owned = {views.key_of(v): v for match in _object_matches(resolver) for v in match.owned()}
+    variables = state.unknown(list(owned.values()))
+    entries = zip(
+        map(VariableId.of, variables), resolver.memberships(variables, False), strict=True
+    )
+    return as_json(list(entries))
+
+
+def as_json(entries: _Entries) -> list[dict[str, Any]]:
+    return [i.as_json() | {"memberships": snapshot.memberships_as_json(own)} for i, own in entries]
