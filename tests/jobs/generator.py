@@ -90,10 +90,13 @@ def simpler(job):
             yield dataclasses.replace(job, **{field: parts[:k] + parts[k + 1 :]})
     if job.wrapper:
         yield dataclasses.replace(job, wrapper=None)
-    needed = {*table.REQUIRED.get(job.rule, ())}
-    needed |= {"skip_nonfinite" for action in job.actions if action[0] == "not finite"}
-    for name in sorted(job.options.keys() - needed):
-        yield dataclasses.replace(job, options={n: x for n, x in job.options.items() if n != name})
+    own = table.OPTIMIZERS[job.rule].keys() - table.REQUIRED.get(job.rule, {}).keys()
+    kept = {"skip_nonfinite" for action in job.actions if action[0] == "not finite"}
+    shared = OPTIONS.keys() - kept - table.REQUIRED.get(job.rule, {}).keys()
+    for names in (own - kept, *({name} for name in sorted(shared))):
+        options = {name: x for name, x in job.options.items() if name not in names}
+        if options != job.options:
+            yield dataclasses.replace(job, options=options)
 
 
 def shrink(job, fails):

@@ -18,7 +18,7 @@ IDS = np.random.default_rng(0).integers(0, 6, (8, 2)).astype("int32")
 TARGETS = np.sin(IDS).astype("float32")
 
 
-def make_model(keras, traits):
+def make_model(keras, traits, twin):
     """Two nested models between a table and a head."""
 
     def named(name):
@@ -32,7 +32,8 @@ def make_model(keras, traits):
         return keras.Model(inputs, dense(inputs), name=named(f"{name}_block"))
 
     ids = keras.Input((2,), dtype="int32")
-    rows = keras.layers.Embedding(6, 3, name=named("table"))(ids)
+    penalty = "l2" if twin == "stock" else None  # which makes the gradient dense
+    rows = keras.layers.Embedding(6, 3, embeddings_regularizer=penalty, name=named("table"))(ids)
     first, second = block("first"), block("second")
     hidden = second(first(rows))
     hidden = first(hidden) if "tied" in traits else hidden
@@ -51,11 +52,12 @@ class Run:
         self.job, self.variant, self.folder = job, variant, folder
         self.strategy = strategy if variant == "two replicas" else tf.distribute.get_strategy()
         self.keras, self.frozen, self.trained = keras_of(job.front), set(), set()
+        self.scales = {}
         self.start()
 
     def start(self):
         with self.strategy.scope():
-            self.use(make_model(self.keras, self.job.traits))
+            self.use(make_model(self.keras, self.job.traits, self.job.twin))
             self.compile(self.new_optimizer())
 
     def use(self, model):
@@ -105,7 +107,8 @@ class Run:
             own = self.layers[layer]
             own.set_weights(draw(seed, [w.shape for w in own.weights], 0.5))
         elif kind == "scale":
-            self.optimizer.set_lr_scale(self.layers[layer], (0.0, 0.5, None)[seed % 3])
+            self.scales[layer] = (0.0, 0.5, None)[seed % 3]
+            self.optimizer.set_lr_scale(self.layers[layer], self.scales[layer])
         elif kind in ("reset", "reset layer"):
             self.optimizer.reset_state(None if kind == "reset" else self.layers[layer])
         elif kind == "reload" and self.variant not in ("unbroken", "stock"):
@@ -197,6 +200,9 @@ class Run:
                 status.expect_partial()
             if "like-named" in self.job.traits:  # a file cannot name the one of two that has state
                 self.build()
+        if file not in ("keras", "h5") and "unnamed" in self.job.traits:  # as a warning asks
+            for name in self.scales.keys() - self.trained:
+                self.optimizer.set_lr_scale(self.layers[name], self.scales[name])
 
 
 def _copied(rows):

@@ -1,1 +1,1 @@
-"""What passes over memory: the native ops, stock ops, or the hooks of a subclass."""
+"""What passes over memory: the native ops, stock ops, or a subclass's methods."""

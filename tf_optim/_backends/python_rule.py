@@ -136,7 +136,7 @@ def _weights_to_keep(work: Work) -> tf.Tensor | None:
 
 
 def _condition(work: Work) -> Any:
-    """Keeping a table's weights would copy it, so at rate 0 its update is left out."""
+    """Keeping a table's weights would copy it, so at learning rate 0 its update is left out."""
     if _is_custom(work) and isinstance(work, _ListedWork):
         return work.moving
     return True if work.present is None else work.present

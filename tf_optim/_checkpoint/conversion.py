@@ -1,4 +1,4 @@
-"""Turns one variable's saved state into the formats that its member keeps."""
+"""Turns one variable's saved state into the formats that its variable keeps."""
 
 import math
 from typing import NamedTuple
@@ -22,10 +22,10 @@ from tf_optim._state.state import EXTRA
 
 
 class Fit(NamedTuple):
-    """What a record can give a layout."""
+    """What a record can give a spec."""
 
     resumes: bool  # False if the record is another algorithm's
-    names: list[str]  # of the layout's arrays that get a value
+    names: list[str]  # of the spec's arrays that get a value
     entries: dict[str, float]
     dropped: list[str]  # saved arrays that matter, and have no place
 

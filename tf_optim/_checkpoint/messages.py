@@ -51,6 +51,16 @@ def learning_rate_replaced(own: float, saved: float) -> None:
     )
 
 
+def unsure_of_scales(paths: list[str | None]) -> None:
+    if paths:
+        warnings.warn(
+            "`set_lr_scale` was saved for variables that had not trained, and whose names differ "
+            f"only by their numbers from {spelling.listing(list(map(str, paths)), _MOST_NAMES)}. "
+            "If it was meant for these, call it again.",
+            stacklevel=2,
+        )
+
+
 def unrecognisable() -> None:
     warnings.warn(
         "Slots that `from_keras` took over are left out of any later load, because the optimizer "

@@ -241,8 +241,12 @@ class DeferredRestore:
         saved = list(dict.fromkeys(identity for r in requests for identity in r.identities))
         if saved:
             current = list(map(VariableId.of, match.variables))
-            pairs = matching.pair(saved, current, Evidence(), match.renumbering).pairs
-            positions = {saved[j]: k for k, j in pairs.items()}
+            pairing = matching.pair(saved, current, Evidence(), match.renumbering)
+            positions = {saved[j]: k for k, j in pairing.pairs.items()}
+            unsure = pairing.ambiguous.difference(
+                *chosen, (k for k, r in enumerate(match.records) if r)
+            )
+            messages.unsure_of_scales([current[k].path for k in sorted(unsure)])
             for request, own in zip(requests, chosen, strict=True):
                 own.update(positions[each] for each in request.identities if each in positions)
         return list(zip(requests, chosen, strict=True))

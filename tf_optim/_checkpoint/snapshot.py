@@ -33,7 +33,7 @@ class Record:
     identity: VariableId
     state_kind: str | None  # of the rule that kept it; None suits any rule of the snapshot's family
     arrays: dict[str, Any]
-    entries: dict[str, float]  # of its ledger, with STREAMS whole and not relative to a position
+    entries: dict[str, float]  # in its counters, with STREAMS not relative to a position
     cuts: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     memberships: tuple[Membership, ...] | None = None
     was_pending: bool = False  # in the optimizer that saved it

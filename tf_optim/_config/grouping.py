@@ -134,7 +134,7 @@ class Group(checks.Record):
         match: A regular expression, searched in each variable's path; a layer, a model or a
             variable; or a list of these.
         lr_scale: Multiplies the learning rate, and with it the weight decay.
-        learning_rate: An absolute rate or schedule, which rate callbacks do not move.
+        learning_rate: An absolute LR or schedule, which LR callbacks do not move.
         weight_decay: Decoupled weight decay.
         beta_1: For optimizers that have one.
         beta_2: For optimizers that have one.
@@ -147,7 +147,7 @@ class Group(checks.Record):
             False gives it AdamW's, whatever its role.
         fan_in_axes: For Muon. The neighbouring axes that make a matrix's rows. Later axes make its
             columns, and earlier ones count separate matrices.
-        optimizer: Another tf_optim optimizer, which gives these variables their rule, rate, decay
+        optimizer: Another tf_optim optimizer, which gives these variables their rule, LR, decay
             and state format. Clipping, skipping, accumulation, the loss scale and the average stay
             with the optimizer that has the group.
         name: Labels the group in summaries and logs.
@@ -258,7 +258,7 @@ def as_groups(name: str, value: Any) -> tuple[Group, ...]:
 
 
 def layerwise_decay(matches: Iterable[Any], rate: float) -> list[Group]:
-    """Groups whose rates fall by a constant factor from the output towards the input.
+    """Groups whose learning rates fall by a constant factor from the output towards the input.
 
     Args:
         matches: What `Group` takes as `match`, one for each depth, from the input to the output.

@@ -12,7 +12,7 @@ from tf_optim._config import grouping
 from tf_optim._config.formats import as_spec
 
 DOC = """
-    weight_decay: Decoupled decay: `p -= rate * weight_decay * p`, before the rule.
+    weight_decay: Decoupled decay: `p -= lr * weight_decay * p`, before the rule.
     clipnorm: Clips each variable's gradient to this L2 norm.
     clipvalue: Clips each element of the gradients to this magnitude.
     global_clipnorm: Clips all the gradients together to this L2 norm.
@@ -25,12 +25,12 @@ DOC = """
     name: The optimizer's name.
     gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
         another. They see summed, unscaled gradients, before clipping.
-    warmup_steps: Update t has `min(1, t / warmup_steps)` of its rate, whatever sets that rate.
+    warmup_steps: Update t has `min(1, t / warmup_steps)` of its LR, whatever sets that LR.
     groups: `Group`s, with settings for some of the variables.
-    lr_map: Regular expression -> multiplier of the rate. Short for groups after `groups`.
+    lr_map: Regular expression -> multiplier of the learning rate. Short for groups after `groups`.
     include_in_weight_decay: Patterns of paths that decay even if they are excluded.
     exclude_from_weight_decay: Patterns of paths that do not decay.
-    decay: Divides every rate by `1 + decay * iterations`, as `OptimizerV2` does.
+    decay: Divides every learning rate by `1 + decay * iterations`, as `OptimizerV2` does.
     zero_infs: Replaces infinite gradient elements by 0.
     zero_nans: Replaces NaN gradient elements by 0.
     saturate: Clamps the gradient to this magnitude, before any scaling. 0 is off.

@@ -70,7 +70,7 @@ class FactorSchedule:
         decay_staircase: Rounds their exponent down.
         train_steps: T above.
         hidden_size: The model's width.
-        learning_rate: The base rate of "legacy".
+        learning_rate: The base learning rate of "legacy".
         optimizer: "legacy" is 500 times smaller if this contains "adam", in any letter case.
         decay_scheme: "none", "noam", "exp", "sqrt", "cosine", "cyclelinear10x" or "piecewise".
         cosine_cycle_steps: Half the period of "cosine".

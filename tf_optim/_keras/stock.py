@@ -163,7 +163,7 @@ def _records(reading: Reading, whole: Any) -> list[Record]:
     ]
 
 
-# These rewrite the arrays, and return entries of the ledger by each variable's key.
+# These rewrite the arrays, and return entries of the counters by each variable's key.
 
 
 def _as_it_is(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
@@ -199,7 +199,7 @@ def _from_muon(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
 
 
 def _from_schedule_free(held: StockState, arrays: _Arrays, ours: Any) -> _Entries:
-    """Keras's weights are the plain mean of its fast iterates, as at a constant rate."""
+    """Keras's weights are the plain mean of its fast iterates, as at a constant learning rate."""
     for variable in held.variables:
         own = arrays[views.key_of(variable)]
         if schedule_free.LEAD.name in own:

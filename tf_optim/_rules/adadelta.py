@@ -26,9 +26,9 @@ class AdadeltaRule(Rule):
         v = rho * v + (1 - rho) * g**2
         d = g * sqrt((delta + epsilon) / (v + epsilon))
         delta = rho * delta + (1 - rho) * d**2
-        p -= rate * d
+        p -= lr * d
 
-    The method is meant for a rate of 1. At Keras's default, which this keeps, it barely trains.
+    The method is meant for an LR of 1. At Keras's default, which this keeps, it barely trains.
     The state is `v` and `delta`: 8 bytes per parameter.
 
     Args:

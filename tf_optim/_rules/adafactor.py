@@ -34,7 +34,7 @@ class AdafactorRule(Rule, Reductions):
         C = d * C + (1 - d) * mean_i(q)
         x = g / sqrt(R / mean_i(R)) / sqrt(C)     # not factored: g / sqrt(v), v like R
         x /= max(1, rms(x) / clip_threshold)
-        u = min(rate, 1 / sqrt(t)) * max(rms(p), epsilon_2) * x
+        u = min(lr, 1 / sqrt(t)) * max(rms(p), epsilon_2) * x
         p -= u
 
     The defaults give Keras's results. A factored matrix keeps only `row_moment` and
@@ -45,7 +45,7 @@ class AdafactorRule(Rule, Reductions):
         epsilon_1: Added to each squared gradient.
         epsilon_2: The least parameter scale.
         clip_threshold: The largest root mean square of x. None is off.
-        relative_step: Limits the rate to `1 / sqrt(t)`, before any group's scale.
+        relative_step: Limits the learning rate to `1 / sqrt(t)`, before any group's scale.
         beta_1: If not 0, u is replaced by its running mean with this decay, in a full-size slot.
         beta_2: If given, d = beta_2 * (1 - beta_2**(t - 1)) / (1 - beta_2**t), as in Adam.
         multiply_by_parameter_scale: False leaves out the factor `max(rms(p), epsilon_2)`.

@@ -18,10 +18,10 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class AdagradRule(SquaresRule):
-    """Each weight's rate falls with the gradients that it has seen:
+    """Each weight's learning rate falls with the gradients that it has seen:
 
         accumulator += g**2
-        p -= rate * g / sqrt(accumulator + epsilon)
+        p -= lr * g / sqrt(accumulator + epsilon)
 
     Args:
         initial_accumulator_value: Where the accumulator starts.

@@ -35,7 +35,7 @@ class AdamRule(SquaresRule):
 
         m = beta_1 * m + (1 - beta_1) * g
         v = beta_2 * v + (1 - beta_2) * g**2
-        p -= rate * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+        p -= lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
 
     As in Keras, and unlike the paper and PyTorch, epsilon is added to the uncorrected root.
     The state is `m` and `v`: 8 bytes per parameter, 4 in bfloat16 and 2.02 in int8.

@@ -24,7 +24,7 @@ class AdamaxRule(Rule):
 
         m = beta_1 * m + (1 - beta_1) * g
         v = max(beta_2 * v, abs(g))
-        p -= rate / (1 - beta_1**t) * m / (v + epsilon)
+        p -= lr / (1 - beta_1**t) * m / (v + epsilon)
 
     The state is `m` and `v`: 8 bytes per parameter.
 

@@ -54,7 +54,7 @@ class Update:
     learning_rate: Scalar  # base_lr * scale
     setting: Callable[[str], Scalar]  # a field of the rule, with the groups' values in place
     tuned: Mapping[str, tf.Tensor]  # what `tune` returned
-    weight_decay: Scalar  # per unit of the rate
+    weight_decay: Scalar  # per unit of the learning rate
     carried: Mapping[str, Scalar]  # as the latest update left them
     live: Any  # whether each variable has a gradient
 
@@ -73,7 +73,7 @@ class Rule(checks.Record, abc.ABC):
     """An algorithm and its hyperparameters, which are the fields of a subclass.
 
     `coefficients` runs once per step for both backends. It returns a named tuple, whose fields are
-    the native rule's members. `step` is the portable backend's update, and takes that tuple.
+    the native rule's variables. `step` is the portable backend's update, and takes that tuple.
     """
 
     family: ClassVar[str]  # state can only be loaded by an optimizer of the same family
@@ -147,15 +147,15 @@ class Rule(checks.Record, abc.ABC):
     def scheduled_lr(
         self, learning_rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
     ) -> Scalar:
-        """The rate of the optimizer's update `number`, for a rule with a schedule of its own."""
+        """The LR of the optimizer's update `number`, for a rule with a schedule of its own."""
         return learning_rate
 
     def reported_lr(self, learning_rate: Scalar, setting: Callable[[str], Scalar]) -> Scalar:
-        """The rate as summaries and logs give it."""
+        """The learning rate as summaries and logs give it."""
         return learning_rate
 
     def decay_per_lr(self, weight_decay: Scalar, base_lr: Scalar, warmup_factor: Scalar) -> Scalar:
-        """What the step multiplies by the rate. `warmup_factor` is the factor of `warmup_steps`."""
+        """What the step multiplies by the LR. `warmup_factor` is the factor of `warmup_steps`."""
         return weight_decay
 
     def carry(self, now: Update) -> dict[str, Scalar]:

@@ -24,13 +24,13 @@ class FtrlRule(Rule):
     """With k = -learning_rate_power, the accumulator n and the linear term z:
 
         n_new = n + g**2
-        z += g + 2 * l2_shrinkage * p - (n_new**k - n**k) / rate * p
-        p = (clip(z, -l1, l1) - z) / ((n_new**k + beta) / rate + 2 * l2)
+        z += g + 2 * l2_shrinkage * p - (n_new**k - n**k) / lr * p
+        p = (clip(z, -l1, l1) - z) / ((n_new**k + beta) / lr + 2 * l2)
 
     The weights are computed from z, so `linear` stays float32 whatever `state_dtype` is.
 
     Args:
-        learning_rate_power: How the rate falls with the accumulator. 0 keeps it fixed.
+        learning_rate_power: How the learning rate falls with the accumulator. 0 keeps it fixed.
         initial_accumulator_value: Where n starts.
         l1_regularization_strength: l1 above.
         l2_regularization_strength: l2 above.

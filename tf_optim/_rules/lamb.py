@@ -35,7 +35,7 @@ class LambRule(moments.MomentRule, Reductions):
     """Adam's direction, scaled to the length of the variable. With Adam's corrected m and v:
 
         u = m / (sqrt(v) + epsilon)
-        p -= rate * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
+        p -= lr * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
 
     As in Keras, weight decay comes before this. `addons.LAMB` has it inside u, as the paper does.
     The state is `m` and `v`: 8 bytes per parameter.

@@ -21,7 +21,7 @@ class Coefficients(NamedTuple):
 class LionRule(Rule):
     """Moves every weight by the same amount, with one slot of state:
 
-        p -= rate * sign(beta_1 * m + (1 - beta_1) * g)
+        p -= lr * sign(beta_1 * m + (1 - beta_1) * g)
         m = beta_2 * m + (1 - beta_2) * g
 
     Args:

@@ -39,7 +39,7 @@ class MuonRule(Rule):
         X /= norm(X) + 1e-7
         repeat ns_steps times, with A = X @ X.T:
             X = (muon_a + muon_b * A + muon_c * A @ A) @ X
-        p -= rate * rms_rate * sqrt(max(fan_in, fan_out)) * X
+        p -= lr * rms_rate * sqrt(max(fan_in, fan_out)) * X
 
     Biases, gains, embeddings and depthwise filters get AdamW, whatever their rank. Keras goes by
     rank alone, so the two agree on Dense layers, but not on attention or convolutions. `summary()`
@@ -50,18 +50,18 @@ class MuonRule(Rule):
         adam_beta_1: AdamW's `beta_1`.
         adam_beta_2: AdamW's `beta_2`.
         adam_weight_decay: The decay of the variables that get AdamW. `weight_decay` is that of the
-            matrices. Each is multiplied by the rate without `adam_lr_ratio`.
+            matrices. Each is multiplied by the learning rate without `adam_lr_ratio`.
         epsilon: AdamW's `epsilon`.
         exclude_layers: Patterns of paths that get AdamW. The output layer is usually one.
         exclude_embeddings: Gives AdamW to every path that contains "embedding".
         muon_a: A coefficient of the iteration.
         muon_b: Another.
         muon_c: The third.
-        adam_lr_ratio: Multiplies the rate of the variables that get AdamW.
+        adam_lr_ratio: Multiplies the learning rate of the variables that get AdamW.
         momentum: The decay of a.
         ns_steps: The number of Newton-Schulz iterations.
         nesterov: Looks one step ahead.
-        rms_rate: About the root mean square of a step at rate 1. None leaves X unscaled.
+        rms_rate: About the root mean square of a step at learning rate 1. None leaves X unscaled.
     """
 
     family = "muon"
@@ -187,7 +187,7 @@ class MatrixRule(Rule):
         return c.momentum * a + g if self.nesterov else a
 
     def orthogonalised(self, c: Coefficients, x: tf.Tensor) -> tf.Tensor:
-        """The steps at rate 1, for a stack of directions that have no more rows than columns."""
+        """The steps at LR 1, for a stack of directions that have no more rows than columns."""
         _, rows, columns = x.shape
         # float64 neither overflows here, nor shows the order in which threads have added.
         squares = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), [1, 2], keepdims=True)

@@ -29,7 +29,7 @@ class NadamRule(moments.MomentRule):
 
         mu(t) = beta_1 * (1 - 0.96**(schedule_decay * t) / 2)
         n = mu(t + 1) * m / (1 - P * mu(t + 1)) + (1 - mu(t)) * g / (1 - P)
-        p -= rate * n / (sqrt(v / (1 - beta_2**t)) + epsilon)
+        p -= lr * n / (sqrt(v / (1 - beta_2**t)) + epsilon)
 
     The state is `m` and `v`: 8 bytes per parameter.
 

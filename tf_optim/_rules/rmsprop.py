@@ -32,7 +32,7 @@ class RMSpropRule(SquaresRule):
     """Divides the gradient by its recent root mean square:
 
         v = rho * v + (1 - rho) * g**2
-        u = rate * g / sqrt(v + epsilon)    # centered: v - mean**2 takes the place of v
+        u = lr * g / sqrt(v + epsilon)    # centered: v - mean**2 takes the place of v
         a = momentum * a + u
         p -= a
 

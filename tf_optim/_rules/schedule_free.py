@@ -25,7 +25,7 @@ from tf_optim._rules.base import (
 )
 
 LEAD = Slot("lead", signed=True)
-PEAK, TOTAL = "peak_rates", "weight_sums"  # the largest rate, and the sum of its squares
+PEAK, TOTAL = "peak_rates", "weight_sums"  # the largest learning rate, and the sum of its squares
 LAG = "lags"  # 1 - beta_1 at the latest update
 EVAL_MODE = "parked"  # 1 while the variable holds the average
 _TINY = 1e-300
@@ -43,11 +43,11 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ScheduleFreeRule(Rule):
-    """Needs no falling rate. A fast iterate z is averaged into x, and the variable holds y:
+    """Needs no falling LR. A fast iterate z is averaged into x, and the variable holds y:
 
         v = beta_2 * v + (1 - beta_2) * g**2
-        z -= rate * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
-        x += c * (z - x)            # each update weighs the square of the largest rate so far
+        z -= lr * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
+        x += c * (z - x)            # each update weighs the square of the largest LR so far
         y = beta_1 * x + (1 - beta_1) * z
 
     Gradients are taken at y, and x is the model to evaluate. `averaged_weights()` and

@@ -31,15 +31,15 @@ def heavy_ball(c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class SGDRule(Rule):
-    """With the rate inside the velocity a, as in Keras and Mesh TensorFlow:
+    """With the learning rate inside the velocity a, as in Keras and Mesh TensorFlow:
 
-        a = momentum * a - rate * g
-        p += a                          # Nesterov: p += momentum * a - rate * g
+        a = momentum * a - lr * g
+        p += a                          # Nesterov: p += momentum * a - lr * g
 
-    With the rate outside it, as in TensorFlow 1 and PyTorch:
+    With the learning rate outside it, as in TensorFlow 1 and PyTorch:
 
         a = momentum * a + g
-        p -= rate * a                   # Nesterov: p -= rate * (g + momentum * a)
+        p -= lr * a                   # Nesterov: p -= lr * (g + momentum * a)
 
     The two agree while the rate is constant. The state is `momentum`, if that is not 0.
 

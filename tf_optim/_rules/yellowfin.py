@@ -48,10 +48,10 @@ class YellowFinRule(Rule, Tuner):
 
         x = the root in (0, 1) of D**2 * h_min**2 / (2 * C) * x = (1 - x)**3
         momentum = max(x**2, ((sqrt(k) - 1) / (sqrt(k) + 1))**2), with k = h_max / h_min
-        rate = (1 - sqrt(momentum))**2 / h_min
+        lr = (1 - sqrt(momentum))**2 / h_min
 
     `learning_rate` and `momentum` are where the two start. A callback that later halves
-    `learning_rate` halves the tuned rate. A non-finite gradient is always skipped, and an all-zero
+    `learning_rate` halves the tuned LR. A non-finite gradient is always skipped, and an all-zero
     one does not enter the estimates. The state is `momentum`, and `mean`, which stays float32.
 
     Args:
@@ -68,8 +68,8 @@ class YellowFinRule(Rule, Tuner):
         h_min_log_smooth: Averages the logarithm of h_min.
         use_adapt_grad_clip: Clips the gradient's norm to the last `sqrt(h_max)`.
         stat_protect_fac: The estimates see the gradient clipped to `sqrt(this * h_max)`.
-        lr_factor: Multiplies the tuned rate. A number, a variable or a schedule.
-        rate_warmup: Raises the rate linearly over the first `10 * curv_win_width` updates.
+        lr_factor: Multiplies the tuned learning rate. A number, a variable or a schedule.
+        rate_warmup: Raises the learning rate linearly over the first `10 * curv_win_width` updates.
         tune_first: False makes each update use the rate and momentum tuned by the one before.
     """
 
@@ -266,8 +266,8 @@ _PRESET_DEFAULTS = {
 class YellowFin(Constructor):
     """Momentum SGD that tunes its own rate and momentum.
 
-    An argument that is None follows `preset`. In "original" the rate starts at 1e-4, and only
-    `sparsity_debias` is off. "tensor2tensor" has that library's defaults: the rate starts at 1, is
+    An argument that is None follows `preset`. In "original" the LR starts at 1e-4, and only
+    `sparsity_debias` is off. "tensor2tensor" has that library's defaults: the LR starts at 1, is
     smoothed and takes effect one update later, with `sparsity_debias`, and with neither a warm-up
     nor adaptive clipping.
     """

@@ -1,4 +1,4 @@
-"""Reads and writes a member's arrays as full-precision tensors."""
+"""Reads and writes a variable's arrays as full-precision tensors."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -103,7 +103,7 @@ def write_slot(
 
 
 def open_elements(var_state: VariableState) -> Mask:
-    """Where the member's gate is open."""
+    """Where the variable's gate is open."""
     if var_state.gate is None:
         return None
     spec, m = var_state.spec, var_state.spec.geometry

@@ -16,11 +16,11 @@ class VariableState:
     spec: StateSpec
     source: Any  # the variable as the user knows it
     variable: tf.Variable  # what holds its data
-    arrays: dict[str, tf.Variable]  # by the names in `layout.arrays`
+    arrays: dict[str, tf.Variable]  # by the names in `spec.arrays`
     extras: dict[str, tf.Variable]  # what a subclass keeps for it, by name
     gate: Any  # a variable or tensor, or None
     counters: BucketCounters
-    row: int  # in the ledger, and in every other vector of its bucket
+    row: int  # in the counters, and in every other vector of its bucket
 
     @functools.cached_property
     def weight(self) -> Any:

@@ -177,11 +177,17 @@ class BucketStep:
 
     def measure(self, call: Call) -> tf.Tensor:
         with tf.device(self.bucket.device):
-            return choice.runner_of(self.bucket).measure(self.gradients, call)
+            return self._of_live(choice.runner_of(self.bucket).measure(self.gradients, call))
 
     def apply(self, call: Call) -> tf.Tensor:
         with tf.device(self.bucket.device):
-            return choice.runner_of(self.bucket).apply(self.gradients, call)
+            return self._of_live(choice.runner_of(self.bucket).apply(self.gradients, call))
+
+    def _of_live(self, sums: tf.Tensor) -> tf.Tensor:
+        """A variable that was frozen within an accumulation still has its partial sum."""
+        if self.passed is True or self.options.micro_steps == 1:
+            return sums
+        return select(self.live[:, None], sums, 0.0)
 
     def apply_rule(
         self, var_state: VariableState, gradient: Any, call: Call, learning_rate: Any

@@ -73,7 +73,7 @@ def _round_moments(context: Context) -> None:
 
 
 def _round(context: Context, name: str, value: tf.Tensor) -> tf.Tensor:
-    """Rounds the member's tensor of this name to its simulated format, if it has one."""
+    """Rounds the variable's tensor of this name to its simulated format, if it has one."""
     spec, options = context.spec, context.batch.options
     if name not in spec.qspecs:
         return value

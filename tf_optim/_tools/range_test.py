@@ -1,4 +1,4 @@
-"""The learning-rate range test of Smith (2015), with rates in geometric steps."""
+"""The learning-rate range test of Smith (2015), with learning rates in geometric steps."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ class RangeTest:
     """What `find_learning_rate` found.
 
     Attributes:
-        rates: The rate of each update.
+        rates: The learning rate of each update.
         losses: The loss of each update's own batches, before that update. All are finite.
     """
 
@@ -45,7 +45,7 @@ class RangeTest:
 
     @property
     def suggestion(self) -> float | None:
-        """The rate at which the smoothed loss falls fastest, or None if too few points fall."""
+        """The LR at which the smoothed loss falls fastest, or None if too few points fall."""
         kept = slice(_FIRST_IGNORED, -_LAST_IGNORED)
         rates, losses = self.rates[kept], self.smoothed[kept]
         if len(rates) < 2:
@@ -54,7 +54,7 @@ class RangeTest:
         return rates[int(slopes.argmin())] if slopes.min() < 0 else None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """Returns a Matplotlib figure of the loss against the rate, and saves it to any `path`."""
+        """Returns a Matplotlib figure of the loss against the LR, and saves it to any `path`."""
         figure, smoothed = figures.new(), self.smoothed
         axes = figure.subplots()
         axes.plot(self.rates, smoothed, label="smoothed")
@@ -93,18 +93,18 @@ def find_learning_rate(
     shuffle: bool = True,
     verbose: bool = True,
 ) -> RangeTest:
-    """Trains briefly at a rising rate, to show which rates work.
+    """Trains briefly at a rising learning rate, to show which learning rates work.
 
     The test ends early once the loss diverges. The model and its optimizer, which may be a stock
     one, are then left as they were, also after an error. Groups keep their multipliers, and any
-    rates of their own. There is no warm-up.
+    learning rates of their own. There is no warm-up.
 
     Args:
         model: A compiled model.
         x: As for `fit`, like `y`, `batch_size`, `sample_weight`, `class_weight` and `shuffle`.
             Data that is too short is repeated, unless it is a generator.
-        start: The first rate. The default is the optimizer's, or 1e-6 if that is a schedule.
-        end: The last rate.
+        start: The first LR. The default is the optimizer's, or 1e-6 if that is a schedule.
+        end: The last learning rate.
         steps: The number of updates from `start` to `end`, at least 17.
         verbose: Whether to show a progress bar, and the suggestion.
 

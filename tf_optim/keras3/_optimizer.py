@@ -172,7 +172,7 @@ class Optimizer(Subclassing):
 
     @property
     def learning_rate(self) -> Any:
-        """Within `update_step`, the rate of the variable that it was called for."""
+        """Within `update_step`, the learning rate of the variable that it was called for."""
         shown = self._arguments.learning_rate
         if shown is None or "learning_rate" in self._overrides:
             return keras.optimizers.Optimizer.learning_rate.fget(self)

@@ -154,7 +154,7 @@ class Subclassing(Hypers):
         apply_state[key].update(stock | {_AS_PREPARED: stock})
 
     def _rate_in(self, apply_state: Any, var: Any) -> Any:
-        """The rate that a subclass has put in place of the step's, or None."""
+        """The learning rate that a subclass has put in place of the step's, or None."""
         own = (apply_state or {}).get((var.device, var.dtype.base_dtype)) or {}
         prepared = own.get(_AS_PREPARED, {})
         changed = [name for name, value in prepared.items() if own.get(name, value) is not value]

@@ -68,7 +68,7 @@ def act(
 
 
 def entries(batch: Batch, gradients: Sequence[Gradient]) -> list[tuple[VariableState, Gradient]]:
-    """The members that may take part."""
+    """The variables that may take part."""
     pairs = zip(batch.var_states, gradients, strict=True)
     return [(var_state, g) for var_state, g in pairs if g is not None or var_state.spec.accumulates]
 
@@ -184,7 +184,7 @@ def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors
 
 
 def finish_update(work: Work) -> None:
-    """Clears the accumulator, and advances the average unless the second stage will."""
+    """Clears the accumulator, and advances the average unless `post_update` will."""
     var_state, arrays = work.var_state, work.var_state.arrays
     for name in arrays.keys() & {GRADIENT_SUM, MARKS}:
         storage.write(arrays[name], tf.zeros(arrays[name].shape, arrays[name].dtype), None)

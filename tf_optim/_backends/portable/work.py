@@ -1,4 +1,4 @@
-"""One member's share of a call: its settings, and its gradient through each stage."""
+"""One variable's share of a call: its settings, and its gradient through each stage."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from tf_optim._state.variable import VariableState
 
 
 class Context:
-    """A call's settings as one member sees them."""
+    """A call's settings as one variable sees them."""
 
     def __init__(self, var_state: VariableState, batch: Batch, call: Call) -> None:
         self.var_state, self.spec, self.batch, self.call = var_state, var_state.spec, batch, call
@@ -24,12 +24,12 @@ class Context:
         self.open = storage.open_elements(var_state)
 
     def own(self, setting: Scalar) -> Scalar:
-        """This member's entry, still a float or a float64 tensor."""
+        """This variable's entry, still a float or a float64 tensor."""
         value = setting[self.var_state.row] if len(getattr(setting, "shape", ())) else setting
         return value if isinstance(value, tf.Tensor) else float(value)
 
     def value(self, setting: Scalar) -> tf.Tensor:
-        """This member's entry, in the dtype of the arithmetic."""
+        """This variable's entry, in the dtype of the arithmetic."""
         value = self.own(setting)
         if isinstance(value, tf.Tensor):
             return tf.cast(value, self.dtype)

@@ -11,11 +11,11 @@ from tf_optim._config.arguments import Live
 
 
 class CyclicalLearningRate:
-    """A rate that rises and falls linearly, with an amplitude that `scale_fn` sets.
+    """A learning rate that rises and falls linearly, with an amplitude that `scale_fn` sets.
 
     Args:
-        initial_learning_rate: The rate at the start and the end of each cycle.
-        maximal_learning_rate: The rate in the middle of a cycle whose scale is 1.
+        initial_learning_rate: The learning rate at the start and the end of each cycle.
+        maximal_learning_rate: The learning rate in the middle of a cycle whose scale is 1.
         step_size: The updates in half a cycle.
         scale_fn: Maps a float32 tensor to the factor of the amplitude.
         scale_mode: "cycle" gives `scale_fn` the cycle's number, from 1. Any other text gives it the

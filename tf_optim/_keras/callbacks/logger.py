@@ -29,7 +29,7 @@ class OptimizerLogger(OptimizerCallback):
     | `grad_norm/<group>` | of a named group, in the latest update or skipped step |
     | `skipped_steps` | so far; the stock loss-scaling wrappers do not report those they skip |
     | `learning_rate` | the optimizer's own, before any group's setting |
-    | `learning_rate/<group>` | the largest rate in that group, for the next update |
+    | `learning_rate/<group>` | the largest learning rate in that group, for the next update |
     | `loss_scale` | if the loss is scaled |
     | `tuned_rate`, `tuned_momentum` | under YellowFin |
 

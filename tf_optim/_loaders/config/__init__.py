@@ -20,7 +20,7 @@ _RATE_KEYS = ("learning_rate", "lr_factor")
 
 
 def load_config(
-    source: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    source: str | os.PathLike[str] | Mapping[str, Any],
     *,
     front_end: str | None = None,
     **overrides: Any,

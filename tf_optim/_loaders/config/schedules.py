@@ -17,7 +17,7 @@ _STOCK = (
     "PolynomialDecay",
 )
 _CYCLICAL = [f"{kind}CyclicalLearningRate" for kind in ("Triangular", "Triangular2", "Exponential")]
-# Keras checks few arguments, and computes in the type of the first rate, even if that is `int`.
+# Keras checks few arguments, and computes in the type of the first LR, even if that is `int`.
 # An argument that is not listed is a float of at least 0.
 _STOCK_CHECKS: dict[str, Any] = {
     "boundaries": schedules.check_each(schedules.check_step),

@@ -45,7 +45,7 @@ def _accumulation(hparams: HParams, rate: Any) -> dict[str, Any]:
 
 
 def _decoupled_decay(hparams: HParams, rate: Any) -> dict[str, Any]:
-    """tensor2tensor shrinks the weights by `weight_decay`, and we by that times the rate."""
+    """tensor2tensor shrinks the weights by `weight_decay`, and we by that times the LR."""
     if hparams.get("weight_decay") is None:
         return {"weight_decay": 0.01}  # of the releases that do not read the hparam
     shrink = checks.number("weight_decay", hparams.get("weight_decay"), at_least=0)

@@ -1,4 +1,4 @@
-"""Addons' AdamW and SGDW, whose weight decay does not follow the rate."""
+"""Addons' AdamW and SGDW, whose weight decay does not follow the learning rate."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from tf_optim._rules import sgd
 from tf_optim._rules.addons import adam
 from tf_optim._rules.base import Constructor, Rule, Update, corrected_root
 
-# At a rate of 0 the weights keep their bits. This stands in for it where they must still decay.
+# At an LR of 0 the weights keep their bits. This stands in for it where they must still decay.
 _LEAST_RATE = 1e-30
 
 
@@ -29,7 +29,7 @@ class _Decoupled:
 @dataclasses.dataclass(frozen=True)
 class AdamWRule(_Decoupled, adam.AddonsAdamRule):
     """`p -= weight_decay * p`, and then Adam. Unlike Keras's, this decay is not multiplied by the
-    rate, so give it a schedule of its own if the rate has one. A group's `lr_scale` scales both.
+    LR, so give it a schedule of its own if the LR has one. A group's `lr_scale` scales both.
 
     With a sparse gradient Adam moves every row, but only the listed rows decay.
     The state is `m` and `v`: 8 bytes per parameter.
@@ -62,7 +62,7 @@ class AdamWRule(_Decoupled, adam.AddonsAdamRule):
 @dataclasses.dataclass(frozen=True)
 class SGDWRule(_Decoupled, sgd.SGDRule):
     """`p -= weight_decay * p`, and then SGD. Unlike Keras's, this decay is not multiplied by the
-    rate, so give it a schedule of its own if the rate has one. A group's `lr_scale` scales both.
+    LR, so give it a schedule of its own if the LR has one. A group's `lr_scale` scales both.
 
     A sparse gradient moves and decays only the rows that it lists.
     The state is `momentum`, if that is not 0.

@@ -17,7 +17,7 @@ class PublishedLambRule(LambRule):
     """With Adam's corrected m and v:
 
         u = m / (sqrt(v) + epsilon) + weight_decay * p
-        p -= rate * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
+        p -= lr * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
 
     The state is `m` and `v`: 8 bytes per parameter.
 

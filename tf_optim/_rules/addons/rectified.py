@@ -21,7 +21,7 @@ class RectifiedRule(adam.AddonsAdamRule):
         n = N - 2 * t * beta_2**t / (1 - beta_2**t)
         r = sqrt((n - 4) * (n - 2) * N / ((N - 4) * (N - 2) * n))
         u = r * m / (sqrt(v) + epsilon)         # but u = m while n < sma_threshold
-        p -= rate * (u + weight_decay * p)
+        p -= lr * (u + weight_decay * p)
 
     With a sparse gradient the moments of every row decay, but only the listed rows move.
     The state is `m` and `v`: 8 bytes per parameter.
@@ -32,9 +32,9 @@ class RectifiedRule(adam.AddonsAdamRule):
         epsilon: Keeps the denominator from 0.
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
         sma_threshold: At least 4, below which r is not a real number.
-        total_steps: If positive, the rate rises from 0 and then falls linearly, until this update.
+        total_steps: If positive, the LR rises from 0 and then falls linearly, until this update.
         warmup_proportion: The share of `total_steps` in which it rises.
-        min_lr: The rate to which it falls.
+        min_lr: The learning rate to which it falls.
     """
 
     title = "addons.RectifiedAdam"
@@ -101,9 +101,9 @@ class BeliefRule(RectifiedRule):
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
         rectify: False divides by the root of v from the first update, with r = 1.
         sma_threshold: As for `RectifiedAdam`, like the next three.
-        total_steps: If positive, the rate rises from 0 and then falls linearly, until this update.
+        total_steps: If positive, the LR rises from 0 and then falls linearly, until this update.
         warmup_proportion: The share of `total_steps` in which it rises.
-        min_lr: The rate to which it falls.
+        min_lr: The learning rate to which it falls.
     """
 
     title = "addons.AdaBelief"

@@ -12,7 +12,7 @@ from tf_optim._rules.sgd import Plain
 
 @dataclasses.dataclass(frozen=True)
 class UnassignedRule(Rule):
-    """Each optimizer gives its layers their rule, rate, decay, state format and clipping. A global
+    """Each optimizer gives its layers their rule, LR, decay, state format and clipping. A global
     norm there covers those layers alone. A variable in no set, or in two, is an error.
 
     Args:

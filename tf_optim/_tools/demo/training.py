@@ -28,7 +28,7 @@ class Curves:
 
 
 def default_optimizer(steps: int, groups: Sequence[tf_optim.Group] = (), **options: Any) -> Any:
-    """AdamW with a warm-up and a cosine decay over `steps`, and a rate map."""
+    """AdamW with a warm-up and a cosine decay over `steps`, and an `lr_map`."""
     warmup = steps // 20
     rate = tf.keras.optimizers.schedules.CosineDecay(
         _PEAK_RATE / 10, steps - warmup, alpha=0.05, warmup_target=_PEAK_RATE, warmup_steps=warmup
