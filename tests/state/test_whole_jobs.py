@@ -133,6 +133,12 @@ def test_nested_models_with_the_same_inner_names(front_end, keras, setting, trai
     assert changed(before, bits(model.weights)) == [0, 1]
 
 
+def test_a_group_on_one_of_two_like_named_layers_is_not_placed_by_its_neighbour(front):
+    groups = ("first", {"lr_scale": 2.0}), ("head", {"lr_scale": 0.0})
+    actions = tuple((kind, "head", FILES[front][0], 0) for kind in ("reload", "eager"))
+    runner.check(Job("unbroken", front, "SGD", {}, groups, None, ("like-named",), actions), None)
+
+
 @pytest.mark.parametrize("file", range(3))
 @pytest.mark.parametrize(
     ("rule", "options"),
@@ -166,6 +172,14 @@ def test_a_layer_that_is_unfrozen_later_has_its_own_bias_correction(
     before = run.variables[1].numpy()
     run.step([grads, grads])
     np.testing.assert_allclose(before - run.variables[1].numpy(), 0.001, rtol=1e-4)
+
+
+def test_an_optimizer_that_has_only_its_counters_loads_whole(front_end, keras, tmp_path, caplog):
+    model = stack(keras, "a")
+    model.compile(front_end.Adam(), "mse")
+    model.optimizer.reset_state()
+    fit(reloaded(keras, model, tmp_path))
+    assert "Error in loading" not in caplog.text
 
 
 def test_keras_loss_scale_survives_unfreezing_in_stages(front_end, keras, tmp_path):

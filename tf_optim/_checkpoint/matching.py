@@ -158,20 +158,21 @@ class _Matcher:
         return found | self._among_equal_paths([c for c in classes if len(c[0] + c[1]) > 2])
 
     def _among_equal_paths(self, classes: list[_Class]) -> dict[int, int]:
-        """By values; then next to a pair, as a bias is to its kernel; then in their order."""
+        """By values; then next to a pair in one layer, as a bias is to its kernel; then by order."""
         found = {k: j for old, new in classes for k, j in self._equal_values(old, new)}
         class_of = {k: set(old) for old, new in classes for k in new}
-        used, anchors = set(found.values()), list((self._pairs | found).items())
+        used, anchors = set(found.values()), list(found.items())
+        layers = [path.rpartition("/")[0] for path in self._old_paths]
         for k, j in anchors:
             for step in (-1, 1):
-                if k + step not in found and j + step in class_of.get(k + step, set()) - used:
+                is_open = k + step not in found and j + step in class_of.get(k + step, set()) - used
+                if is_open and layers[j] and layers[j] == layers[j + step]:
                     found[k + step] = j + step
                     used.add(j + step)
                     anchors.append((k + step, j + step))
         if self._evidence.same_order and not found:
-            found = {
-                k: j for o, n in classes if len(o) == len(n) for k, j in zip(n, o, strict=True)
-            }
+            even = [(old, new) for old, new in classes if len(old) == len(new)]
+            found = {k: j for old, new in even for k, j in zip(new, old, strict=True)}
         return found
 
     def _equal_values(self, old: list[int], new: list[int]) -> Iterator[tuple[int, int]]:

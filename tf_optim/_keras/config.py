@@ -75,7 +75,7 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         awaited += saved_groups.as_json(saved.awaited)
         from_objects += saved.object_patterns
         found |= {key: saved.config[key] for key in ("state", "positions") if key in saved.config}
-    if optimizer._is_built or restore.pending or restore.scale_requests:
+    if optimizer._has_state_to_describe():
         found.pop("positions", None)
         found["state"] = optimizer._state_in_config()
     lists = {"awaited": awaited, "object_patterns": sorted(set(from_objects))}

@@ -42,6 +42,9 @@ class SaveableOptimizer(OptimizerBase):
         with self._creating_variables():
             self._restore.load(saved, self._resolver.configs, restore.add_ops if restore else None)
 
+    def _has_state_to_describe(self) -> bool:
+        return self._is_built or bool(self._restore.pending or self._restore.scale_requests)
+
     def _state_in_config(self) -> dict[str, Any]:
         """Enough to recognise the variables."""
         keys = "path", "shape", "fingerprint", "memberships"

@@ -321,6 +321,10 @@ class Optimizer(Subclassing):
             self._get_state(), variables, values[:end], list(zip(more, values[end:], strict=False))
         )
 
+    def _has_state_to_describe(self) -> bool:
+        """The counters alone are among `weights`, which an .h5 file lists without names."""
+        return super()._has_state_to_describe() or bool(self._restore.state.shared)
+
     def _state_in_config(self) -> dict[str, Any]:
         return self._manifest()
 
