@@ -1,8 +1,8 @@
 """Fine-tunes distilgpt2 on Python's language reference, and exports the averaged weights.
 
 It first trains a head, the last block and the final norm. It then unfreezes the rest, and goes on
-with the same optimizer. It uses layer-wise decay of the rate, no weight decay on biases and norms,
-global clipping and a moving average. The model is downloaded on first use.
+with the same optimizer. It uses layer-wise learning-rate decay, no weight decay on biases and
+norms, global clipping and a moving average. The model is downloaded on first use.
 
     pip install 'keras-hub==0.32.*' 'keras<3.16' 'tokenizers<1' huggingface_hub safetensors
     python examples/finetune_distilgpt2.py --state-dtype int8 --export distilgpt2_export

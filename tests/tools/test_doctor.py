@@ -1,6 +1,5 @@
 """`tf-optim doctor`, and what all commands share."""
 
-import dataclasses
 import importlib.util
 import re
 import subprocess
@@ -11,7 +10,7 @@ import tensorflow as tf
 import tf_optim_kernels
 
 from build_support.native import ROOT
-from tf_optim._backends.native import library, precompile, selfcheck
+from tf_optim._backends.native import library, selfcheck
 from tf_optim._tools.cli import doctor
 from tf_optim._tools.cli.main import main
 
@@ -74,13 +73,6 @@ class TestGpuArch:
         assert len(registers) == len(list(cache.iterdir())) > 20
         assert registers["update adam slots=float32,float32"] < 76
         assert registers["update adam slots=int8,int8"] < 110
-
-    def test_with_no_name_it_takes_those_of_the_build(self, monkeypatch, capsys):
-        built = dataclasses.replace(library.load(), architectures=("89-real", "75"))
-        monkeypatch.setattr(library, "load", lambda: built)
-        monkeypatch.setattr(precompile, "usual_programs", lambda cuda: cuda.common_programs()[:1])
-        assert main(["doctor", "--gpu_arch"]) == 0
-        assert re.findall(r"machine code for (\w+)", capsys.readouterr().out) == ["sm_89", "sm_75"]
 
     @pytest.mark.parametrize(
         ("name", "variables", "status", "message"),

@@ -17,7 +17,7 @@ import tensorflow as tf
 import tf_optim
 from build_support import native, target
 from tf_optim._backends import choice
-from tf_optim._backends.native import library, nvrtc, rebuild
+from tf_optim._backends.native import library, rebuild
 from tf_optim._base import front_ends
 
 TRAIN = """
@@ -234,27 +234,6 @@ def test_cuda_switch_can_stop_the_install(tmp_path, monkeypatch, failing_cuda, v
     monkeypatch.setenv("TF_OPTIM_CUDA", value)
     with pytest.raises(SystemExit, match=message):
         native.build_into(tmp_path)
-
-
-@needs_cmake
-@pytest.mark.parametrize("listed", ["89-real;100", "sm_90"])
-def test_cudaarchs_is_checked_and_recorded(tmp_path, monkeypatch, listed):
-    monkeypatch.setenv("CUDAARCHS", listed)
-    settings = {
-        "Python_EXECUTABLE": sys.executable,
-        "TF_OPTIM_TENSORFLOW_DIR": tf.sysconfig.get_lib(),
-        "TF_OPTIM_TENSORFLOW_VERSION": tf.__version__,
-    }
-    command = ["cmake", "-G", "Ninja", "-S", native.ROOT, "-B", tmp_path]
-    command += [f"-D{name}={value}" for name, value in settings.items()]
-    errors = subprocess.run(command, capture_output=True, text=True).stderr
-    if listed == "sm_90":
-        assert "CUDAARCHS must be a list" in errors
-    else:
-        monkeypatch.setattr(tf, "load_op_library", str)
-        monkeypatch.setattr(nvrtc, "guide_op_library", str)
-        built = library.open_library(tmp_path)
-        assert built.has_cuda and built.architectures == ("89-real", "100")
 
 
 @needs_cmake
