@@ -18,15 +18,18 @@ CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc')
 # Named for the settings, so that a change of settings sets up again.
 SETTINGS := $(VENV)/settings-$(subst [,-,$(subst ],,$(TENSORFLOW)))-$(TF_VERSION)-$(TF_OPTIM_CUDA)
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test test-all bench lint format clean
 
 build: $(LIBRARY)
 
 demo: build
 	$(BIN)/tf-optim train $(ARGS)
 
-test: export TF_OPTIM_REQUIRE_NATIVE = 1
+test test-all: export TF_OPTIM_REQUIRE_NATIVE = 1
 test: build
+	$(BIN)/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+test-all: build
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 bench: build

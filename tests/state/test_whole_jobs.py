@@ -139,6 +139,90 @@ def test_a_group_on_one_of_two_like_named_layers_is_not_placed_by_its_neighbour(
     runner.check(Job("unbroken", front, "SGD", {}, groups, None, ("like-named",), actions), None)
 
 
+@needs_keras3
+@pytest.mark.filterwarnings("ignore:.*restored in part")
+@pytest.mark.parametrize("shift", [-1, 1, 10])
+def test_numbers_that_move_onto_other_layers_names_mislead_neither_state_nor_groups(
+    shift, tmp_path
+):
+    import keras
+
+    numbers = [1]
+
+    class Net(keras.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.own = [keras.layers.Dense(4, name=f"dense_{numbers[0] + k + 1}") for k in range(4)]
+
+        def call(self, x):
+            for layer in self.own:
+                x = layer(x)
+            return x
+
+    model = Net()
+    model(X)
+    model.own[0].trainable = False
+    model.compile(
+        tf_optim.keras3.Adam(0.02, groups=[tf_optim.Group(model.own[1], lr_scale=0.1)]), "mse"
+    )
+    fit(model)
+    numbers[0] += shift
+    with keras.saving.custom_object_scope({"Net": Net}):
+        loaded = reloaded(keras, model, tmp_path)
+    for each in (model, loaded):
+        each.own[0].trainable = True
+        moves(each, each.own[0])
+    assert bits(loaded.weights) == bits(model.weights)
+
+
+@needs_keras3
+def test_a_group_on_a_frozen_layer_outlasts_the_renumbering_of_those_inside(tmp_path):
+    import keras
+
+    class Block(keras.layers.Layer):
+        def build(self, shape):
+            self.inner = keras.layers.Dense(4)
+            self.inner.build(shape)
+
+        def call(self, x):
+            return self.inner(x)
+
+    base = Block(name="base", trainable=False)
+    model = keras.Sequential([keras.Input((4,)), base, keras.layers.Dense(4, name="head")])
+    model.compile(tf_optim.keras3.Adam(groups=[tf_optim.Group(base, lr_scale=0.0)]), "mse")
+    fit(model)
+    with keras.saving.custom_object_scope({"Block": Block}):
+        loaded = reloaded(keras, model, tmp_path)
+    loaded.layers[0].trainable = True
+    assert loaded.layers[0].trainable_weights and not moves(loaded, loaded.layers[0])
+
+
+@needs_keras3
+def test_a_python_rule_can_be_built_for_its_frozen_variables_after_a_load(tmp_path):
+    import keras
+
+    class Heavy(tf_optim.keras3.Optimizer):
+        def build(self, variables):
+            super().build(variables)
+            self.sums = [self.add_variable_from_reference(v, "sum") for v in variables]
+
+        def update_step(self, gradient, variable, learning_rate):
+            total = self.sums[self._get_variable_index(variable)]
+            self.assign_add(total, gradient)
+            self.assign_sub(variable, learning_rate * total)
+
+    model = stack(keras, "a", "b")
+    model.compile(Heavy(0.01), "mse")
+    fit(model)
+    model.layers[0].trainable = False
+    with keras.saving.custom_object_scope({"Heavy": Heavy}):
+        loaded = reloaded(keras, model, tmp_path)
+    for each in (model, loaded):
+        each.layers[0].trainable = True
+        moves(each, each.layers[0])
+    assert bits(loaded.weights) == bits(model.weights)
+
+
 @pytest.mark.parametrize("file", range(3))
 @pytest.mark.parametrize(
     ("rule", "options"),

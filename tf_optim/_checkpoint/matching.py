@@ -29,6 +29,10 @@ class Pairing(NamedTuple):
     renumbering: "Renumbering"
 
 
+def unnumbered(path: str | None) -> str:
+    return _numbered_parts(path or "")[-1][0]
+
+
 def _numbered_parts(path: str) -> list[tuple[str, int]]:
     """ "a_2/b" has the parts ("a", 2) and ("a/b", 0)."""
     parts, stem = [], ""
@@ -45,6 +49,9 @@ class Renumbering:
     def __init__(self, offsets: dict[str, frozenset[int]] | None = None) -> None:
         self._offsets = offsets or {}
 
+    def __or__(self, other: "Renumbering") -> "Renumbering":
+        return Renumbering(self._offsets | other._offsets)
+
     def with_pairs(self, paths: Iterable[tuple[str, str]]) -> "Renumbering":
         offsets = dict(self._offsets)
         for old, new in (map(_numbered_parts, pair) for pair in paths):
@@ -56,6 +63,10 @@ class Renumbering:
     @property
     def has_moved(self) -> bool:
         return any(any(offsets) for offsets in self._offsets.values())
+
+    @property
+    def is_consistent(self) -> bool:
+        return all(len(offsets) == 1 for offsets in self._offsets.values())
 
     def now(self, path: str) -> tuple[tuple[str, int], ...] | None:
         """The parts of a saved path in the present model, if every layer's offset is known."""
@@ -102,6 +113,8 @@ class _Matcher:
         self._rename()
 
     def run(self) -> Pairing:
+        if self._evidence.by_values:
+            self._add(self._by_moved_numbers())
         self._add(self._by_name())
         if self._evidence.by_values:
             self._add(self._by_values())
@@ -158,7 +171,7 @@ class _Matcher:
         return found | self._among_equal_paths([c for c in classes if len(c[0] + c[1]) > 2])
 
     def _among_equal_paths(self, classes: list[_Class]) -> dict[int, int]:
-        """By values; then next to a pair in one layer, as a bias is to its kernel; then by order."""
+        """By values; then beside a pair in one layer, as a bias is to its kernel; then by order."""
         found = {k: j for old, new in classes for k, j in self._equal_values(old, new)}
         class_of = {k: set(old) for old, new in classes for k in new}
         used, anchors = set(found.values()), list(found.items())
@@ -188,6 +201,21 @@ class _Matcher:
 
     def _by_values(self) -> dict[int, int]:
         return {k: j for old, new in self._open_classes() for k, j in self._equal_values(old, new)}
+
+    def _by_moved_numbers(self) -> dict[int, int]:
+        """Equal paths are chance if the values show one shift, and the names fit that as well."""
+        found = self._by_values()
+        paths = ((self._old_paths[j], self._new_paths[k]) for k, j in found.items())
+        shifted = self._renumbering.with_pairs(paths)
+        if not (shifted.has_moved and shifted.is_consistent):
+            return {}
+        present = {(parts, now.shape) for parts, now in zip(self._new, self._current, strict=True)}
+        gain = sum(
+            ((shifted.now(path) or parts, saved.shape) in present)
+            - ((parts, saved.shape) in present)
+            for path, parts, saved in zip(self._old_paths, self._old, self._saved, strict=True)
+        )
+        return found if gain >= 0 else {}
 
     def _by_order(self) -> dict[int, int]:
         """Renumbered paths, where each class has as many saved as current."""

@@ -2,6 +2,7 @@
 
 import collections
 import warnings
+from collections.abc import Sequence
 
 from tf_optim._base import spelling
 
@@ -51,12 +52,12 @@ def learning_rate_replaced(own: float, saved: float) -> None:
     )
 
 
-def unsure_of_scales(paths: list[str | None]) -> None:
+def unsure_of(setting: str, paths: Sequence[str | None]) -> None:
     if paths:
         warnings.warn(
-            "`set_lr_scale` was saved for variables that had not trained, and whose names differ "
+            f"{setting} was saved for variables that had not trained, and whose names differ "
             f"only by their numbers from {spelling.listing(list(map(str, paths)), _MOST_NAMES)}. "
-            "If it was meant for these, call it again.",
+            "It does not apply to these. If it should, give it again.",
             stacklevel=2,
         )
 

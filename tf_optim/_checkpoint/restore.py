@@ -118,7 +118,7 @@ class DeferredRestore:
             left = (v for v, record in zip(variables, match.records, strict=True) if not record)
             may_gain = any(tuple(variable.shape) in shapes for variable in left)
             later = report if may_gain and snapshot.weights_loaded else None
-            if may_gain or (can_wait and _has_open_names(match, snapshot)):
+            if may_gain or (can_wait and _lacks_weights(match, snapshot)):
                 self._provisional = _Provisional(snapshot.records, match, later)
             if later is None:
                 report.warn()
@@ -246,7 +246,7 @@ class DeferredRestore:
             unsure = pairing.ambiguous.difference(
                 *chosen, (k for k, r in enumerate(match.records) if r)
             )
-            messages.unsure_of_scales([current[k].path for k in sorted(unsure)])
+            messages.unsure_of("`set_lr_scale`", [current[k].path for k in sorted(unsure)])
             for request, own in zip(requests, chosen, strict=True):
                 own.update(positions[each] for each in request.identities if each in positions)
         return list(zip(requests, chosen, strict=True))
@@ -340,14 +340,13 @@ class DeferredRestore:
             self._index = None
 
 
-def _has_open_names(match: RestoreMatch, snapshot: Snapshot) -> bool:
-    """Whether any variable was matched by less than a link, or a path and shape of its own."""
-    names = [(views.path_of(variable), tuple(variable.shape)) for variable in match.variables]
-    counts = collections.Counter([*names, *(record.identity[:2] for record in snapshot.records)])
+def _lacks_weights(match: RestoreMatch, snapshot: Snapshot) -> bool:
+    """Whether a variable that was matched without a link has other values than were saved."""
     linked = snapshot.links().paths
     return not snapshot.by_position and any(
-        record and record not in linked and (record.identity[:2], counts[name]) != (name, 2)
-        for name, record in zip(names, match.records, strict=True)
+        record.identity.fingerprint != VariableId.of(variable).fingerprint
+        for variable, record in zip(match.variables, match.records, strict=True)
+        if record and record not in linked
     )
 
 

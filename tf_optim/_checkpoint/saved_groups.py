@@ -17,7 +17,8 @@ _Entries = list[tuple[VariableId, Memberships]]
 
 class Recalled(NamedTuple):
     memberships: dict[int, Memberships]  # by position among the given variables
-    has_ties: bool  # between equal paths, which the weights may break once they are loaded
+    has_ties: bool  # which the names leave open, and the saved state may break once it is loaded
+    unsure: list[int]  # of variables that an awaited one may be, with other numbers
     remaining: "SavedGroups"  # for variables that arrive later
 
 
@@ -51,11 +52,15 @@ class SavedGroups(NamedTuple):
         """Those that only stand for the listed variables, and must match no other."""
         return frozenset(self.config.get("object_patterns", ()))
 
+    def after_load(self, renumbering: Renumbering) -> "SavedGroups":
+        """The saved state has the memberships of the known, and shows how numbers have moved."""
+        return self._replace(known=[], renumbering=self.renumbering | renumbering)
+
     def recall(self, variables: Sequence[Any], is_first: bool) -> Recalled:
         if self.known and self.known[0][0].path is None:
             fits = [i.shape for i, _ in self.known] == [tuple(v.shape) for v in variables]
             found = dict(enumerate(own for _, own in self.known)) if fits and is_first else {}
-            return Recalled(found, False, self._replace(known=[]))
+            return Recalled(found, False, [], self._replace(known=[]))
         entries = self.known + self.awaited
         saved, current = [identity for identity, _ in entries], list(map(VariableId.of, variables))
         # The order of `known` is the model's. That of `awaited` is only the groups'.
@@ -66,11 +71,23 @@ class SavedGroups(NamedTuple):
         pairing = matching.pair(saved, current, evidence, self.renumbering)
         used, paths = set(pairing.pairs.values()), {identity.path for identity in saved}
         left = [entry for j, entry in enumerate(entries) if j not in used]
-        return Recalled(
-            {k: entries[j][1] for k, j in pairing.pairs.items()},
-            any(current[k].path in paths for k in pairing.ambiguous),
-            self._replace(known=[], awaited=left, renumbering=pairing.renumbering),
-        )
+        found = {k: entries[j][1] for k, j in pairing.pairs.items()}
+        found |= {k: own for k in pairing.ambiguous if (own := self._by_layer(current[k], left))}
+        has_ties = any(current[k].path in paths for k in pairing.ambiguous)
+        has_ties |= bool(self.known) and not is_same_list
+        remaining = self._replace(known=[], awaited=left, renumbering=pairing.renumbering)
+        return Recalled(found, has_ties, sorted(pairing.ambiguous - found.keys()), remaining)
+
+    def _by_layer(self, variable: VariableId, entries: _Entries) -> Memberships | None:
+        """A group holds a whole layer, whatever numbers the layers inside have now."""
+        path, stem = variable.path or "", matching.unnumbered(variable.path)
+        layers = tuple(filter(path.startswith, self.config.get("containers", ())))
+        alike = {
+            own
+            for saved, own in entries
+            if (saved.path or "").startswith(layers) and matching.unnumbered(saved.path) == stem
+        }
+        return alike.pop() if len(alike) == 1 else None
 
 
 def _object_matches(resolver: GroupResolver) -> list[Match]:
@@ -82,6 +99,17 @@ def object_patterns(resolver: GroupResolver) -> list[str]:
     """For a config: the patterns that were written in place of layers and variables."""
     owners = [owner for match in _object_matches(resolver) for owner in match.owners]
     return Match([owner for owner in owners if Match(owner).owned()]).as_patterns()
+
+
+def containers(resolver: GroupResolver) -> list[str]:
+    """For a config: the paths of the layers that were given as objects, and that hold layers."""
+    found = set()
+    for owner in (owner for match in _object_matches(resolver) for owner in match.owners):
+        for variable in Match(owner).owned():
+            before, name, rest = f"/{views.path_of(variable)}".partition(f"/{owner.name}/")
+            if "/" in rest:
+                found.add((before + name)[1:])
+    return sorted(found)
 
 
 def awaited_by(resolver: GroupResolver, state: OptimizerState) -> list[dict[str, Any]]:

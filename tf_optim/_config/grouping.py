@@ -95,7 +95,7 @@ class Match:
             found = {positions[key] for key in keys if key in positions}
             is_frozen = _variables_of(owner) and not getattr(owner, "trainable", True)
             if warn and not found and not is_frozen:  # which may arrive later
-                message = f"'{owner.name}' holds none of the optimizer's variables."
+                message = f"'{owner.name}' holds none of the optimizer's variables so far."
                 warnings.warn(message, stacklevel=2)
             chosen |= found
         return chosen

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from tf_optim._base import checks, compat, replicas, scalars, views
+from tf_optim._checkpoint import messages
 from tf_optim._checkpoint.restore import DeferredRestore, RestoreMatch
 from tf_optim._checkpoint.saved_groups import SavedGroups
 from tf_optim._config import grouping, resolver
@@ -399,22 +400,33 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
                 return
             with self._creating_variables():
                 match = self._restore.match(new, is_whole_list)
-                memberships, has_ties, remaining = self._memberships(match)
+                memberships, has_ties, remaining = self._memberships(match, may_postpone)
                 if has_ties and may_postpone:
                     return self._store(_postponed=new)
                 build.add_variables(state, self._resolver, self._restore, match, memberships)
             self._store(_saved_groups=remaining, _eager_steps=EagerSteps(state, self._resolver))
             self._store(_overflow_at_build=self._overflow_at_build or self._expects_overflow())
 
-    def _memberships(self, match: RestoreMatch) -> tuple[list[Memberships], bool, Any]:
+    def _memberships(
+        self, match: RestoreMatch, may_postpone: bool
+    ) -> tuple[list[Memberships], bool, Any]:
         """Those that were saved, if the config came with them, and otherwise the patterns'."""
         variables, saved, is_first = match.variables, self._saved_groups, not self._is_built
         if saved is None or saved.patterns != self._resolver.patterns:
             return self._resolver.memberships(variables, warn=is_first), False, saved
-        known, has_ties, remaining = saved.recall(variables, is_first)
-        loaded = self._restore.snapshot
+        loaded, recorded = self._restore.snapshot, {}
         if loaded is not None and loaded.patterns == saved.patterns:
-            known |= {k: r.memberships for k, r in enumerate(match.records) if r and r.memberships}
+            recorded = {
+                k: r.memberships for k, r in enumerate(match.records) if r and r.memberships
+            }
+            saved = saved.after_load(match.renumbering)
+        others = [k for k in range(len(variables)) if k not in recorded]
+        recalled = saved.recall([variables[k] for k in others], is_first)
+        known = recorded | {others[k]: own for k, own in recalled.memberships.items()}
+        has_ties, remaining = recalled.has_ties, recalled.remaining
+        if not (has_ties and may_postpone):
+            unsure = [views.path_of(variables[others[k]]) for k in recalled.unsure]
+            messages.unsure_of("A group", unsure if saved.object_patterns else [])
         if not all(map(self._resolver.fits, known.values())):
             raise ValueError("The optimizer's saved config is damaged: it names a missing group.")
         others = [k for k in range(len(variables)) if k not in known]

@@ -71,14 +71,20 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         found[name] = [optimizer._registered_name(function) for function in functions]
     awaited = saved_groups.awaited_by(resolver, restore.state)
     from_objects = saved_groups.object_patterns(resolver)
+    containers = saved_groups.containers(resolver)
     if saved is not None and saved.patterns == patterns:
         awaited += saved_groups.as_json(saved.awaited)
         from_objects += saved.object_patterns
+        containers += saved.config.get("containers", ())
         found |= {key: saved.config[key] for key in ("state", "positions") if key in saved.config}
     if optimizer._has_state_to_describe():
         found.pop("positions", None)
         found["state"] = optimizer._state_in_config()
-    lists = {"awaited": awaited, "object_patterns": sorted(set(from_objects))}
+    lists = {
+        "awaited": awaited,
+        "object_patterns": sorted(set(from_objects)),
+        "containers": containers,
+    }
     return found | {key: value for key, value in lists.items() if value}
 
 

@@ -38,9 +38,14 @@ class SaveableOptimizer(OptimizerBase):
         local_accumulation.make_whole(self._get_state().buckets)
 
     def _load(self, saved: Snapshot, restore: compat.Restore | None = None) -> None:
-        self._get_state()
-        with self._creating_variables():
-            self._restore.load(saved, self._resolver.configs, restore.add_ops if restore else None)
+        postponed, hand_over = self._postponed, restore.add_ops if restore else None
+        self._store(_postponed=())  # their build waits for this state too
+        try:
+            self._get_state()
+            with self._creating_variables():
+                self._restore.load(saved, self._resolver.configs, hand_over)
+        finally:
+            self._store(_postponed=postponed)
 
     def _has_state_to_describe(self) -> bool:
         return self._is_built or bool(self._restore.pending or self._restore.scale_requests)

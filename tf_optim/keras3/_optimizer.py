@@ -216,10 +216,9 @@ class Optimizer(Subclassing):
 
     def _maybe_build(self, variables: Sequence[Any]) -> None:
         with self._lock:
-            if self._restore.state.unknown(variables):
-                self.build(list(variables))
-            if self._postponed:  # they are needed now
-                self.build(list(variables))
+            for _ in range(2):  # the first build after a load may be put off
+                if self._postponed or self._restore.state.unknown(variables):
+                    self.build(list(variables))
 
     @property
     def variables(self) -> list[Any]:

@@ -52,6 +52,9 @@ def _run_once(build: Callable[..., None]) -> Callable[..., None]:
                 )
             if self._is_built:
                 return None
+            saved = self._saved_groups
+            if saved and len(saved.known) > len(variables) and not self._has_waited:
+                return self._store(_has_waited=True)  # `load_model` leaves out frozen variables
             with self._subclass_state.building(), replicas.scope_of(self):
                 build(self, variables, *args[1:], **named)
                 self._build_base(variables)  # if the subclass left that out
@@ -62,6 +65,8 @@ def _run_once(build: Callable[..., None]) -> Callable[..., None]:
 
 
 class Subclassing(optimizer.Optimizer, keras.optimizers.Optimizer):
+    _has_waited = False  # for a longer list of variables than its first `build` was given
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "build" in cls._overrides:
