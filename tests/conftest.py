@@ -1,6 +1,8 @@
+import collections
 import importlib
 import os
 import sys
+import zlib
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise the first process takes a GPU's memory from the other worker, its children and PyTorch.
@@ -22,6 +24,30 @@ tf.config.set_logical_device_configuration(
 )
 
 FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
+
+# Clusters, installs and whole programs.
+SLOW_FILES = (
+    *("distribute/test_fit", "distribute/test_multi_worker", "distribute/test_parameter_server"),
+    *("tools/test_install", "tools/test_doctor", "tools/test_docs", "tools/test_demo_scripts"),
+    *("tools/test_worker_scripts", "tools/test_train_command", "state/test_new_processes"),
+    *("backends/test_export", "base/test_typing"),
+)
+QUICK_SHARE = 7  # `make test` takes one in so many of each test's cases, and at least one
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        if any(f"{name}.py" in item.nodeid for name in SLOW_FILES):
+            item.add_marker(pytest.mark.slow)
+        elif not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, own in cases.items():
+        first = zlib.crc32(name.encode()) % min(len(own), QUICK_SHARE)
+        for k, item in enumerate(own):
+            if k % QUICK_SHARE != first:
+                item.add_marker(pytest.mark.slow)
 
 
 def keras_of(front):
@@ -51,7 +77,7 @@ def keras(front_end):
     return keras_of(front_end.__name__.rpartition(".")[2])
 
 
-@pytest.fixture(params=["native", pytest.param("portable", marks=pytest.mark.slow)])
+@pytest.fixture(params=["native", "portable"])
 def any_backend(request):
     return request.param
 

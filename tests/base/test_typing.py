@@ -1,5 +1,8 @@
 """Type checkers see the constructors' arguments and the package's names."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.harness import ROOT
@@ -15,11 +18,12 @@ tf_optim.Adam(amsgrad="yes")
 """
 
 
-def test_mypy_accepts_what_is_right_and_rejects_what_is_misspelt(tmp_path, monkeypatch):
-    api = pytest.importorskip("mypy.api")
-    monkeypatch.chdir(ROOT)
+def test_mypy_accepts_what_is_right_and_rejects_what_is_misspelt(tmp_path):
+    """In a process of its own, since mypy raises the recursion limit and retunes `gc`."""
+    pytest.importorskip("mypy")
     (tmp_path / "program.py").write_text(PROGRAM)
-    report, *_ = api.run([str(tmp_path / "program.py"), f"--cache-dir={tmp_path}"])
+    command = [sys.executable, "-m", "mypy", tmp_path / "program.py", f"--cache-dir={tmp_path}"]
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     errors = [line.split(":") for line in report.splitlines() if ": error:" in line]
     assert [int(number) for _, number, *_ in errors] == [4, 5, 6, 7], report
     assert 'did you mean "weight_decay"' in report

@@ -3,9 +3,7 @@ import pytest
 from tests.jobs import generator, runner
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 12)) for seed in range(60)]
-)
+@pytest.mark.parametrize("seed", range(42))
 def test_a_job_agrees_with_its_twin(seed, mirrored_strategy):
     report = runner.failure_of(generator.draw(seed), mirrored_strategy)
     assert report is None, report

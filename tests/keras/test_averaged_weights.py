@@ -41,9 +41,7 @@ def interrupt(keras):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(
-    "kind", ["ema", *(pytest.param(kind, marks=pytest.mark.slow) for kind in AVERAGES[1:])]
-)
+@pytest.mark.parametrize("kind", AVERAGES)
 def test_the_file_has_the_weights_that_were_scored_and_resumes_exactly(
     front_end, keras, kind, order, any_backend, tmp_path
 ):

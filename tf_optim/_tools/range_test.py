@@ -162,7 +162,8 @@ def _copy_of(outer: Any, schedule: Any, model: Any) -> Any:
         if isinstance(optimizer, Optimizer):
             copy.gradient_transformers = optimizer.gradient_transformers
             copy._set_setting("warmup_steps", 0)
-            copy._load(optimizer._snapshot())
+            if optimizer._has_state_to_describe():
+                copy._load(optimizer._snapshot())
         else:
             _copy_stock_state(optimizer, copy, model.trainable_variables)
         copy.learning_rate = schedule
