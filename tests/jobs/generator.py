@@ -67,6 +67,8 @@ def draw(seed):
         options = table.OPTIMIZERS[rule] | {name: OPTIONS[name] for name in names}
         groups = tuple((layer, chance.choice(GROUPS)) for layer in some(LAYERS, 0.25))
         wrapper = chance.choice([None] * 4 + list(WRAPPERS))
+    if rule == "YellowFin":  # which tunes it
+        groups = tuple(group for group in groups if "learning_rate" not in group[1])
     if rule == "ScheduleFreeAdamW" or str(wrapper).startswith("addons"):
         options.pop("use_ema", None)  # a step has one average
     if rule == "ScheduleFreeAdamW" and wrapper != "LossScaleOptimizer":

@@ -200,7 +200,9 @@ class Run:
                 status.expect_partial()
             if "like-named" in self.job.traits:  # a file cannot name the one of two that has state
                 self.build()
-        if file not in ("keras", "h5") and "unnamed" in self.job.traits:  # as a warning asks
+        traits = set(self.job.traits)
+        is_renumbered = file not in ("keras", "h5") and "unnamed" in traits
+        if is_renumbered or traits >= {"equal", "like-named"}:  # as a warning asks
             for name in self.scales.keys() - self.trained:
                 self.optimizer.set_lr_scale(self.layers[name], self.scales[name])
 
