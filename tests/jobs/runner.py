@@ -14,6 +14,7 @@ from tests.conftest import keras_of
 from tests.harness import assert_close, class_of, draw
 from tests.jobs.generator import LAYERS, WRAPPERS, shrink
 
+LEARNING_RATE = 0.02
 IDS = np.random.default_rng(0).integers(0, 6, (8, 2)).astype("int32")
 TARGETS = np.sin(IDS).astype("float32")
 
@@ -73,7 +74,7 @@ class Run:
         self.inner = getattr(optimizer, "inner_optimizer", optimizer)
 
     def new_optimizer(self):
-        job, options = self.job, {"learning_rate": 0.02} | self.job.options
+        job, options = self.job, {"learning_rate": LEARNING_RATE} | self.job.options
         if self.variant == "stock":
             module = self.keras.optimizers
             return getattr(module.legacy if job.front == "legacy" else module, job.rule)(**options)
@@ -215,6 +216,7 @@ def _copied(rows):
 
 def check(job, strategy):
     """A resumed run has the bits of an unbroken one. Other twins differ by rounding."""
+    tolerance = 0 if job.twin == "unbroken" else 1e-4  # of the weights, and near 0 of one update
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         run, twin = (Run(job, variant, strategy, folder) for variant in (None, job.twin))
@@ -222,7 +224,7 @@ def check(job, strategy):
             pairs = zip(run.act(*action), twin.act(*action), strict=True)
             for k, (own, other) in enumerate(pairs):
                 label = f"weight {k} after action {number}, {action[0]}"
-                assert_close(own, other, 0 if job.twin == "unbroken" else 1e-4, label=label)
+                assert_close(own, other, tolerance, tolerance * LEARNING_RATE, label)
 
 
 def failure_of(job, strategy):

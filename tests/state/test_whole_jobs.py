@@ -223,6 +223,13 @@ def test_a_python_rule_can_be_built_for_its_frozen_variables_after_a_load(tmp_pa
     assert bits(loaded.weights) == bits(model.weights)
 
 
+def test_a_renumbered_layer_with_new_weights_keeps_its_moments(front):
+    kinds = "eager", "reload", "set weights", "reload", "eager"
+    files = None, "checkpoint", None, FILES[front][1], None
+    actions = tuple((kind, "table", file, 182) for kind, file in zip(kinds, files, strict=True))
+    runner.check(Job("unbroken", front, "Adam", {}, (), None, ("unnamed",), actions), None)
+
+
 @pytest.mark.parametrize("file", range(3))
 @pytest.mark.parametrize(
     ("rule", "options"),

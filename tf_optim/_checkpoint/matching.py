@@ -229,7 +229,10 @@ class _Matcher:
                 return {}
             ranked = sorted(new, key=self._new.__getitem__), sorted(old, key=self._old.__getitem__)
             found |= dict(zip(*ranked, strict=True))
-        return {} if self._are_other_weights(found) else found
+        # Once other pairs have shown that the numbers moved, a whole list needs no more proof.
+        is_whole = len(self._pairs | found) == len(self._saved) == len(self._current)
+        is_proven = is_whole and self._renumbering.has_moved
+        return found if is_proven or not self._are_other_weights(found) else {}
 
     def _by_equal_paths(self) -> dict[int, int]:
         """The numbers have not moved after all: some layers were frozen, and others unfrozen."""
