@@ -74,7 +74,9 @@ class SavedGroups(NamedTuple):
         found = {k: entries[j][1] for k, j in pairing.pairs.items()}
         found |= {k: own for k in pairing.ambiguous if (own := self._by_layer(current[k], left))}
         has_ties = any(current[k].path in paths for k in pairing.ambiguous)
-        has_ties |= bool(self.known) and not is_same_list
+        is_renamed = not is_same_list and not paths.issuperset(each.path for each in current)
+        memberships = (membership for _, own in self.known for membership in own)
+        has_ties |= is_renamed and any(each.groups or not each.decays for each in memberships)
         remaining = self._replace(known=[], awaited=left, renumbering=pairing.renumbering)
         return Recalled(found, has_ties, sorted(pairing.ambiguous - found.keys()), remaining)
 
