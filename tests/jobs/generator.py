@@ -81,6 +81,8 @@ def draw(seed):
         for kind in [*kinds, "eager", "eager"]
     )
     traits = some(("tied", "equal", "like-named", "unnamed"), 0.4)
+    if groups and {"equal", "like-named"} <= set(traits):  # nothing tells them apart before a step
+        actions = actions[-1:] + actions
     return Job(twin, front, rule, options, groups, wrapper, traits, actions)
 
 

@@ -230,6 +230,16 @@ def test_a_renumbered_layer_with_new_weights_keeps_its_moments(front):
     runner.check(Job("unbroken", front, "Adam", {}, (), None, ("unnamed",), actions), None)
 
 
+def test_a_group_survives_a_save_while_its_state_is_pending(front):
+    kinds, groups = (
+        ("eager", "freeze", "reload", "reload", "eager"),
+        (("table", {"lr_scale": 2.0}),),
+    )
+    files = None, None, FILES[front][1], FILES[front][0], None
+    actions = tuple((kind, "second", file, 0) for kind, file in zip(kinds, files, strict=True))
+    runner.check(Job("unbroken", front, "Adam", {}, groups, None, (), actions), None)
+
+
 @pytest.mark.parametrize("file", range(3))
 @pytest.mark.parametrize(
     ("rule", "options"),

@@ -38,7 +38,9 @@ class SavedGroups(NamedTuple):
         patterns, old = resolved.get("patterns", patterns), resolved.get("positions")
         if old is None:
             known = listed(resolved["state"]["variables"] if "state" in resolved else ())
-            return cls(resolved, patterns, known, listed(resolved.get("awaited", ())))
+            # A variable whose state was pending at the save is in both lists.
+            awaited, names = listed(resolved.get("awaited", ())), {each[:3] for each, _ in known}
+            return cls(resolved, patterns, known, [e for e in awaited if e[0][:3] not in names])
         # Beside state of format 1, a config has positions and shapes only.
         groups, no_decay = [set(positions) for positions in old["groups"]], set(old["no_decay"])
         known = []
