@@ -25,21 +25,23 @@ tf.config.set_logical_device_configuration(
 
 FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
 
-# Clusters, installs and whole programs.
+# Clusters, installs, whole programs, and files in which every test traces several models.
 SLOW_FILES = (
     *("distribute/test_fit", "distribute/test_multi_worker", "distribute/test_parameter_server"),
     *("tools/test_install", "tools/test_doctor", "tools/test_docs", "tools/test_demo_scripts"),
     *("tools/test_worker_scripts", "tools/test_train_command", "state/test_new_processes"),
-    *("backends/test_export", "base/test_typing"),
+    *("backends/test_export", "base/test_typing", "distribute/test_backup"),
+    *("quantization/test_layers", "step/test_local_accumulation", "tools/test_range_test"),
 )
-QUICK_SHARE = 7  # `make test` takes one in so many of each test's cases, and at least one
+QUICK_SHARE = 12  # `make test` takes one in so many of each test's cases, and at least one
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     cases = collections.defaultdict(list)
     for item in items:
-        if any(f"{name}.py" in item.nodeid for name in SLOW_FILES):
+        starts_python = "run_python" in item.function.__code__.co_names
+        if starts_python or any(f"{name}.py" in item.nodeid for name in SLOW_FILES):
             item.add_marker(pytest.mark.slow)
         elif not item.get_closest_marker("slow"):
             cases[item.nodeid.partition("[")[0]].append(item)
