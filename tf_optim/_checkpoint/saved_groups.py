@@ -94,21 +94,22 @@ class SavedGroups(NamedTuple):
         return alike.pop() if len(alike) == 1 else None
 
 
-def _object_matches(resolver: GroupResolver) -> list[Match]:
+def _owners(resolver: GroupResolver) -> list[Any]:
+    """The layers and variables that groups and exclusions were given as objects."""
     matches = [Match(group.match) for options in resolver.options for group in options.groups]
-    return [*matches, resolver.configs[0].exclusions.variables]
+    matches.append(resolver.configs[0].exclusions.variables)
+    return [owner for match in matches for owner in match.owners]
 
 
 def object_patterns(resolver: GroupResolver) -> list[str]:
     """For a config: the patterns that were written in place of layers and variables."""
-    owners = [owner for match in _object_matches(resolver) for owner in match.owners]
-    return Match([owner for owner in owners if Match(owner).owned()]).as_patterns()
+    return Match([owner for owner in _owners(resolver) if Match(owner).owned()]).as_patterns()
 
 
 def containers(resolver: GroupResolver) -> list[str]:
     """For a config: the paths of the layers that were given as objects, and that hold layers."""
     found = set()
-    for owner in (owner for match in _object_matches(resolver) for owner in match.owners):
+    for owner in _owners(resolver):
         for variable in Match(owner).owned():
             before, name, rest = f"/{views.path_of(variable)}".partition(f"/{owner.name}/")
             if "/" in rest:
@@ -118,7 +119,7 @@ def containers(resolver: GroupResolver) -> list[str]:
 
 def awaited_by(resolver: GroupResolver, state: OptimizerState) -> list[dict[str, Any]]:
     """For a config: the variables that were given as objects, and that have not arrived."""
-    owned = {views.key_of(v): v for match in _object_matches(resolver) for v in match.owned()}
+    owned = {views.key_of(v): v for owner in _owners(resolver) for v in Match(owner).owned()}
     variables = state.unknown(list(owned.values()))
     entries = zip(
         map(VariableId.of, variables), resolver.memberships(variables, False), strict=True
