@@ -23,7 +23,7 @@ tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
 
-FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
+FRONT_ENDS = ["keras3", "keras2", "legacy"][0 if front_ends.has_keras3() else 1 :]
 
 # Clusters, installs, whole programs, and files in which every test traces several models.
 SLOW_FILES = (
@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(items):
 
 
 def keras_of(front):
-    return importlib.import_module(front_ends.legacy_package() if front == "legacy" else "keras")
+    return importlib.import_module(front_ends.legacy_package() if front != "keras3" else "keras")
 
 
 @pytest.fixture(autouse=True)

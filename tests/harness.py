@@ -22,7 +22,7 @@ from tf_optim._base import front_ends
 from tf_optim._state import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
-FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
+FRONT_ENDS = ["keras3", "keras2", "legacy"][0 if front_ends.has_keras3() else 1 :]
 BACKENDS = ["native", "portable"]
 FORMATS = ["float32", "bfloat16", "int8"]
 
@@ -143,8 +143,14 @@ def class_of(front_end, name):
     return operator.attrgetter(f"{front_end}.{name}")(tf_optim)
 
 
+def stock_family(front):
+    """The module of stock optimizers that a front end stands in for."""
+    optimizers = class_of(front, "Optimizer")._keras.optimizers
+    return optimizers.legacy if front == "legacy" else optimizers
+
+
 def new_variable(front_end, name, value):
-    if front_end == "legacy":
+    if front_end != "keras3":
         return tf.Variable(value, name=name)
     import keras
 
@@ -167,10 +173,6 @@ class Run:
         self.function = self.apply
         if mode != "eager":
             self.function = tf.function(self.apply, jit_compile=mode == "xla", autograph=False)
-
-    @property
-    def oracle_name(self):
-        return "V2Nadam" if type(self.optimizer) is class_of("legacy", "Nadam") else self.name
 
     def apply(self, gradients):
         self.optimizer.apply_gradients(zip(gradients, self.variables, strict=True))
@@ -213,9 +215,12 @@ class CheckedRun(Run):
         super().__init__(name, weights, *args, **options)
         self.tolerance, self._peaks = tolerance, {}
         options.pop("front_end", None), options.pop("mode", None), options.pop("gated", None)
-        self.oracle = Oracle(self.oracle_name, self.weights, **options)
+        self.oracle = Oracle(name, self.weights, family=self.front_end, **options)
         self.build()
         for index, parameter in enumerate(self.oracle.parameters):
+            if parameter.average is not None:  # it starts as the weights, rounded to nearest
+                stored = self.arrays(index)["average"].dtype.as_numpy_dtype
+                parameter.average = as_float64(parameter.average.astype(stored))
             for slot, value in self.optimizer.read_state(self.variables[index]).items():
                 if slot != "average" and self.arrays(index)[slot].dtype.size < 4:
                     parameter.slots[slot] = as_float64(value)  # its initial value is rounded too

@@ -11,6 +11,7 @@ from tf_optim._config.grouping import Group, layerwise_decay
 
 if TYPE_CHECKING:
     from tf_optim import distribute
+    from tf_optim import keras2 as keras2
     from tf_optim import keras3 as keras3
     from tf_optim import legacy as legacy
     from tf_optim._config.formats import QuantizeSpec
@@ -44,8 +45,11 @@ if TYPE_CHECKING:
         addons,
         callbacks,
         constraints,
+        deserialize,
+        get,
         layers,
         schedules,
+        serialize,
         sparsity,
     )
 
@@ -78,15 +82,18 @@ __all__ = [
     "addons",
     "callbacks",
     "constraints",
+    "deserialize",
     "distribute",
     "find_learning_rate",
     "from_hparams",
     "from_keras",
+    "get",
     "layers",
     "layerwise_decay",
     "load_config",
     "quantize",
     "schedules",
+    "serialize",
     "sparsity",
 ]
 
@@ -103,12 +110,14 @@ _DEFINED_IN = {
 
 def _find(name: str) -> Any:
     """Imports a front end when it is first asked for. Other names follow `tf.keras`."""
-    if name in ("distribute", "keras3", "legacy"):
+    if name in ("distribute", *_front_ends.NAMES):
         return importlib.import_module(f"tf_optim.{name}")
     if name in _DEFINED_IN:
         return getattr(importlib.import_module(f"tf_optim.{_DEFINED_IN[name]}"), name)
     if name in __all__:
         return getattr(_front_ends.current(), name)
+    if name == "experimental" and _front_ends.current().__name__ == "tf_optim.keras2":
+        return _front_ends.current()  # where TensorFlow 2.11 first had these classes
     raise AttributeError(f"module 'tf_optim' has no attribute '{name}'")
 
 
@@ -117,7 +126,7 @@ if not TYPE_CHECKING:  # a type checker would take it for a promise that any nam
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "keras3", "legacy"})
+    return sorted({*globals(), *__all__, *_front_ends.NAMES})
 
 
 def _register_with(package: str, front_end: str) -> None:
@@ -129,4 +138,4 @@ def _register_with(package: str, front_end: str) -> None:
 _library.load()
 if _front_ends.has_keras3():
     _register_with("keras", "keras3")
-_register_with(_front_ends.legacy_package(), "legacy")
+_register_with(_front_ends.legacy_package(), "keras2")  # which imports `legacy`

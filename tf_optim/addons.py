@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.addons` or `tf_optim.legacy.addons`, following `tf.keras`."""
+"""`tf_optim.keras3.addons` or `tf_optim.keras2.addons`, following `tf.keras`."""
 
 import sys
 

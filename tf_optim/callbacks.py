@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.callbacks` or `tf_optim.legacy.callbacks`, following `tf.keras`."""
+"""`tf_optim.keras3.callbacks` or `tf_optim.keras2.callbacks`, following `tf.keras`."""
 
 import sys
 

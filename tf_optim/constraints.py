@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.constraints` or `tf_optim.legacy.constraints`, following `tf.keras`."""
+"""`tf_optim.keras3.constraints` or `tf_optim.keras2.constraints`, following `tf.keras`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.layers` or `tf_optim.legacy.layers`, following `tf.keras`."""
+"""`tf_optim.keras3.layers` or `tf_optim.keras2.layers`, following `tf.keras`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.schedules` or `tf_optim.legacy.schedules`, following `tf.keras`."""
+"""`tf_optim.keras3.schedules` or `tf_optim.keras2.schedules`, following `tf.keras`."""
 
 import sys
 

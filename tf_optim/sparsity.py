@@ -1,4 +1,4 @@
-"""`tf_optim.keras3.sparsity` or `tf_optim.legacy.sparsity`, following `tf.keras`."""
+"""`tf_optim.keras3.sparsity` or `tf_optim.keras2.sparsity`, following `tf.keras`."""
 
 import sys
 

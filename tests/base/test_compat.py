@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
+from tests.harness import stock_family
 from tf_optim._base import compat, front_ends
 from tf_optim._keras import extension_points
 
@@ -55,6 +56,7 @@ def test_no_other_module_uses_a_private_name_of_another_package():
     others = {path: tree for path, tree in TREES.items() if path != COMPAT}
     known = {name for tree in others.values() for name in defined_in(tree)}
     known |= NAMED_TUPLES | PYTORCH | extension_points.KERAS3.all | extension_points.V2.all
+    known |= extension_points.KERAS2.all
     found = {
         (path.name, name)
         for path, tree in others.items()
@@ -235,13 +237,18 @@ def test_exported_text(tmp_path):
     assert tf.train.load_variable(str(tmp_path / "variables" / "variables"), key) == b"words"
 
 
+def test_a_shuffle_is_found():
+    rows = tf.data.Dataset.range(4)
+    assert compat.is_shuffled(rows.shuffle(2).batch(2)) and not compat.is_shuffled(rows.batch(2))
+
+
 def test_layers_and_callbacks(keras, front):
     inner = keras.layers.Dense(1, activity_regularizer="l2")
     inputs = keras.Input((2,))
     model = keras.Model(inputs, keras.Sequential([inner])(inputs))
     assert inner in compat.sublayers(model)
     assert compat.is_functional(model) and not compat.is_functional(inner)
-    if front == "legacy":
+    if front != "keras3":
         wrapper, callback = keras.layers.Layer(), keras.callbacks.Callback()
         compat.take_over_activity_loss(wrapper, inner)
         assert wrapper.activity_regularizer is inner.activity_regularizer and not inner.losses
@@ -250,20 +257,29 @@ def test_layers_and_callbacks(keras, front):
 
 
 def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
-    classes = keras.optimizers if front == "keras3" else keras.optimizers.legacy
+    classes = stock_family(front)
     with mirrored_strategy.scope():
         assert compat.strategy_of(classes.SGD()) is mirrored_strategy
     optimizer, variable = classes.Adam(0.5), tf.Variable([1.0])
     optimizer.apply_gradients([(tf.ones([1]), variable)])
     scaler = keras.mixed_precision.LossScaleOptimizer(optimizer)
-    fields = (compat.Keras3Fields if front == "keras3" else compat.V2Fields)(optimizer)
+    fields = {
+        "keras3": compat.Keras3Fields,
+        "keras2": compat.Keras2Fields,
+        "legacy": compat.V2Fields,
+    }[front](optimizer)
     names = [name for name, value in vars(type(fields)).items() if isinstance(value, property)]
     assert all(getattr(fields, name) is not None for name in names) and int(fields.counter) == 1
     if front == "keras3":
         assert fields.indices == {fields.key(variable): 0}
         fields.track(keras.Variable(7.0))
         assert float(optimizer.variables[-1]) == 7.0
+    elif front == "keras2":
+        assert fields.without_default_strategy().keys() & vars(optimizer).keys()
+        assert fields.count_indexed() == 1 and {*fields.TRACKED} <= vars(optimizer).keys()
+        assert fields.loss_scale_variables().keys() == {"current_loss_scale", "good_steps"}
     else:
+        assert "beta_1" in fields.hypers_so_far()
         assert fields.without_slots([]).keys() <= vars(optimizer).keys()
         assert compat.V2_ATTRIBUTES.keys() <= vars(classes.Ftrl()).keys()
         wrapper = compat.V2WrapperFields(scaler)
@@ -275,7 +291,7 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
 
 
 def test_each_array_of_each_stock_class_is_found(keras, front):
-    classes = keras.optimizers if front == "keras3" else keras.optimizers.legacy
+    classes = stock_family(front)
     everything = {"amsgrad": True, "momentum": 0.5, "centered": True}
     for name, arrays in compat.STOCK_ARRAYS.items():
         if not hasattr(classes, name):
@@ -286,7 +302,7 @@ def test_each_array_of_each_stock_class_is_found(keras, front):
         optimizer = cls(**{key: value for key, value in everything.items() if key in takes})
         optimizer.apply_gradients([(ones, variable)])
         wanted = {pair[front == "legacy"] for pair in arrays.values()}
-        state = compat.read_stock(optimizer, "keras3" if front == "keras3" else "v2", wanted)
+        state = compat.read_stock(optimizer, front, wanted)
         assert isinstance(state, compat.StockState) and state.calls == 1
         (found,) = state.arrays.values()
         assert {key for key, array in found.items() if array is not None} == wanted, name

@@ -1,5 +1,8 @@
 """Keras 3 jobs that give the same results on one device and on any number of workers."""
 
+import pathlib
+import tempfile
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -137,6 +140,35 @@ def with_other_reductions(strategy):
     history = model.fit(ids, targets, 8, 2, 0, sample_weight=weights, shuffle=False)
     history.history = {"loss": history.history["loss"]}
     return results(model, history)
+
+
+class WithMoreLogs(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data) | {"constant": tf.constant(2.0)}
+
+
+def with_one_more_log(strategy):
+    def make_model():
+        return with_fixed_weights(WithMoreLogs([keras.Input((2,)), keras.layers.Dense(1)]))
+
+    model = compiled(
+        strategy, lambda: tf_optim.keras3.SGD(0.1), make_model, loss="mse", metrics=["mae"]
+    )
+    x, _, y = samples(11)
+    return results(model, model.fit(x["reals"], y, 7, 2, shuffle=False, verbose=0))
+
+
+def on_files(strategy):
+    """The rows of `predict` come in the dataset's order."""
+    with strategy.scope():
+        model = with_fixed_weights(keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [pathlib.Path(folder, str(k)) for k in range(2)]
+        for k, path in enumerate(paths):
+            path.write_text("".join(f"{10 * k + row}\n" for row in range(5)))
+        lines = tf.data.TextLineDataset(list(map(str, paths)))
+        data = lines.map(lambda line: tf.strings.to_number(line)[None]).batch(4)
+        return {"predictions": model.predict(data, verbose=0)}
 
 
 class WithItsOwnStep(keras.Sequential):

@@ -82,6 +82,25 @@ def test_an_interrupted_fit_ends_as_an_unbroken_one(tmp_path, inputs, place, opt
     assert model.fit(**INPUTS[inputs](), verbose=0).epoch == [0]
 
 
+@pytest.mark.parametrize("hook", ["on_epoch_end", "on_epoch_begin"])
+def test_a_stop_between_epochs_loses_none(tmp_path, hook):
+    def fit(*more):
+        keras.utils.set_random_seed(0)
+        model, slower = make_model(), lambda epoch, rate: rate * 0.5
+        callbacks = [keras.callbacks.LearningRateScheduler(slower), BackupAndRestore(tmp_path)]
+        history = model.fit(**INPUTS["reshuffled"](), epochs=4, callbacks=[*callbacks, *more])
+        return history.history["loss"], model.get_weights()
+
+    def stop(epoch, logs):
+        if epoch == 1 + (hook == "on_epoch_begin"):
+            raise InterruptedError
+
+    losses, weights = fit()
+    with pytest.raises(InterruptedError):
+        fit(keras.callbacks.LambdaCallback(**{hook: stop}))
+    models.assert_same(fit(), (losses[2:], weights))
+
+
 def test_a_resumed_fit_that_is_interrupted_or_ends_early_leaves_the_model_usable(tmp_path):
     data = tf.data.Dataset.from_tensor_slices(jobs.samples(20)).batch(4).repeat()
 
@@ -93,14 +112,16 @@ def test_a_resumed_fit_that_is_interrupted_or_ends_early_leaves_the_model_usable
     def fail(logs):
         raise InterruptedError
 
-    fit(first := make_model(), 3)
+    fit(make_model(), 2)
     with pytest.raises(InterruptedError):
         fit(model := make_model(), 3, keras.callbacks.LambdaCallback(on_train_begin=fail))
     model.fit(**INPUTS["arrays"](), verbose=0)
     assert model.optimizer.iterations == 2
     short, model = make_model(), make_model()
     assert fit(short, 1).epoch == [] and short.optimizer.iterations == 3
-    assert fit(model, 3).epoch == [2]
+    assert fit(model, 3).epoch == [2] and fit(make_model(), 3).epoch == []
+    next(tmp_path.iterdir()).unlink()
+    fit(first := make_model(), 3)
     models.assert_same(model.get_weights(), first.get_weights())
 
 

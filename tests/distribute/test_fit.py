@@ -23,6 +23,8 @@ ON_TWO = [
     jobs.on_one_sample,
     jobs.with_other_reductions,
     jobs.with_its_own_step,
+    jobs.with_one_more_log,
+    jobs.on_files,
     jobs.in_custom_loops,
     jobs.in_float16,
     jobs.pruned_and_stopped,

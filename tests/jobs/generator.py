@@ -7,10 +7,15 @@ from tests import table
 from tests.harness import FRONT_ENDS
 
 LAYERS = ("table", "first", "second", "head")
-FILES = {"keras3": ("keras", "weights.h5", "checkpoint"), "legacy": ("h5", "tf", "checkpoint")}
+FILES = {
+    "keras3": ("keras", "weights.h5", "checkpoint"),
+    "keras2": ("keras", "weights.h5", "h5", "tf", "checkpoint"),
+    "legacy": ("h5", "tf", "checkpoint"),
+}
 STOCK = {
     "keras3": ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Lion", "Lamb"),
-    "legacy": ("Adam", "SGD", "Adadelta", "Adamax"),
+    "keras2": ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Lion"),
+    "legacy": ("Adam", "SGD", "RMSprop", "Adagrad", "Adadelta", "Adamax"),
 }
 OPTIONS = {
     "weight_decay": 0.1,
@@ -60,7 +65,7 @@ def draw(seed):
     rule = chance.choice(STOCK[front] if twin == "stock" else list(table.OPTIMIZERS))
     names, weights, groups, wrapper = some(OPTIONS, 0.4), dict(ACTIONS), (), None
     if twin == "stock":  # it has fewer options, and counts the updates of a frozen variable
-        shared = {"global_clipnorm", *(("weight_decay", "use_ema") if front == "keras3" else ())}
+        shared = {"global_clipnorm", *(("weight_decay", "use_ema") if front != "legacy" else ())}
         options = {name: OPTIONS[name] for name in names if name in shared}
         weights = {name: weights[name] for name in STOCK_ACTIONS}
     else:

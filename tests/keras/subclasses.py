@@ -48,7 +48,7 @@ def assert_like_stock(front, make, ours, stock, tolerance=2e-5, **how):
 
 def sign_momentum(front, base):
     """A whole rule in Python, with a slot per variable and a counter of its own."""
-    return {"keras3": _for_keras3, "legacy": _for_v2}[front](base)
+    return {"keras3": _for_keras3, "keras2": _for_keras2, "legacy": _for_v2}[front](base)
 
 
 def _for_keras3(base):
@@ -77,6 +77,38 @@ def _for_keras3(base):
 
         def get_config(self):
             return super().get_config() | {"beta": self.beta}
+
+    return SignMomentum
+
+
+def _for_keras2(base):
+    class SignMomentum(base):
+        def __init__(self, learning_rate=0.1, beta=0.8, name="SignMomentum", **kwargs):
+            super().__init__(name=name, **kwargs)
+            self._learning_rate = self._build_learning_rate(learning_rate)
+            self.beta = beta
+
+        def build(self, var_list):
+            super().build(var_list)
+            if getattr(self, "_built", False):
+                return
+            self._built = True
+            self.calls = self.add_variable((), name="calls")
+            self.traces = [self.add_variable_from_reference(v, "trace") for v in var_list]
+
+        def update_step(self, gradient, variable):
+            trace = self.trace_of(variable)
+            trace.assign(self.beta * trace + tf.convert_to_tensor(gradient))
+            self.calls.assign_add(1.0)
+            step = tf.cast(self.iterations + 1, trace.dtype)
+            variable.assign_sub(self.learning_rate * tf.tanh(trace) / tf.sqrt(step))
+
+        def trace_of(self, variable):
+            return self.traces[self._index_dict[self._var_key(variable)]]
+
+        def get_config(self):
+            learning_rate = self._serialize_hyperparameter(self._learning_rate)
+            return super().get_config() | {"learning_rate": learning_rate, "beta": self.beta}
 
     return SignMomentum
 

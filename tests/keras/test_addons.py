@@ -19,6 +19,7 @@ from tests.harness import (
     changed,
     class_of,
     draw,
+    stock_family,
     to_tensor,
 )
 from tests.oracle import Oracle, Rows
@@ -86,7 +87,7 @@ def test_a_wrapper_follows_the_oracle(name, backend, mode, front):
     ],
 )
 def test_addons_own_results_around_a_stock_optimizer(front, keras, name, options, expected):
-    stock = (keras.optimizers if front == "keras3" else keras.optimizers.legacy).SGD(0.1)
+    stock = stock_family(front).SGD(0.1)
     run = Run(f"addons.{name}", [np.float32(MATRIX)], front, optimizer=stock, **options)
     run.train([g] for g in THREE)
     if name != "Lookahead":
@@ -240,7 +241,7 @@ def compiled(front_end, keras, name):
 @pytest.mark.parametrize("name", ["AdamW", "Lookahead", "MovingAverage", "MultiOptimizer"])
 def test_a_saved_model_goes_on(name, front, front_end, keras, tmp_path, recwarn):
     model = models.fit(compiled(front_end, keras, name), count=24)
-    path = str(tmp_path / ("model.keras" if front == "keras3" else "model.h5"))
+    path = str(tmp_path / ("model.h5" if front == "legacy" else "model.keras"))
     model.save(path)
     loaded = keras.models.load_model(path)
     assert type(loaded.optimizer) is type(model.optimizer)
@@ -303,8 +304,6 @@ def test_each_optimizer_of_a_multi_optimizer_clips_its_own(front, backend):
 
 def test_a_multi_optimizer_refuses_what_it_would_get_wrong(front_end):
     multi, first, second = front_end.addons.MultiOptimizer, tf.Variable(1.0), tf.Variable(2.0)
-    with pytest.raises(ValueError, match="none of the MultiOptimizer's"):
-        multi([("sgd", [first])]).build([first, second])
     with pytest.raises(ValueError, match="two optimizers"):
         multi([("sgd", [first]), ("adam", [first, second])]).build([first, second])
     with pytest.raises(ValueError, match="no `learning_rate` of its own"):

@@ -4,11 +4,12 @@ import inspect
 
 import pytest
 
+from tests.harness import stock_family
 from tests.keras.subclasses import trained, variables_of
 
 
 def stock_base(front, keras):
-    return (keras.optimizers if front == "keras3" else keras.optimizers.legacy).Optimizer
+    return stock_family(front).Optimizer
 
 
 def members_of(base):
@@ -54,7 +55,7 @@ def test_whatever_a_stock_step_calls_ours_calls_too(front, front_end, keras):
         try:
             cls = overriding(base, name, calls)
             optimizer = cls(
-                0.1, clipnorm=1.0, **({"weight_decay": 0.1} if front == "keras3" else {})
+                0.1, clipnorm=1.0, **({"weight_decay": 0.1} if front != "legacy" else {})
             )
         finally:
             calls.clear()
@@ -62,7 +63,7 @@ def test_whatever_a_stock_step_calls_ours_calls_too(front, front_end, keras):
         return bool(calls)
 
     points = front_end.Optimizer._points
-    stock = (keras.optimizers if front == "keras3" else keras.optimizers.legacy).Adam
+    stock = stock_family(front).Adam
     names = members_of(stock_base(front, keras)) - points.refused - points.python_rule
     names = [name for name in sorted(names) if not name.startswith("__")]
     called = [name for name in names if is_called(stock, name)]

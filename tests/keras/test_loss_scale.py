@@ -258,7 +258,7 @@ def test_a_model_in_the_stock_wrapper_reloads(front_end, keras, tmp_path):
     with models.mixed_float16(keras):
         model = models.compiled(keras, front_end.Adam(**models.EVERYTHING), run_eagerly=True)
     train(model, "FFF")
-    legacy = is_legacy(model.optimizer)
+    legacy = front_end.__name__.endswith("legacy")
     path = str(tmp_path / ("a.h5" if legacy else "a.keras"))
     model.save(path)
     with models.mixed_float16(keras):  # Keras 3 leaves it to `compile` to wrap it again

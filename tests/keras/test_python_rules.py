@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_optim
 from tests import training
-from tests.harness import bits, draw, warnings_of
+from tests.harness import bits, draw, stock_family, warnings_of
 from tests.keras import subclasses
 from tests.keras.subclasses import SHAPES, assert_same_training, gradients, trained, variables_of
 
@@ -18,7 +18,7 @@ def ours(front, front_end):
 
 @pytest.fixture
 def stock(front, keras):
-    family = keras.optimizers if front == "keras3" else keras.optimizers.legacy
+    family = stock_family(front)
     return subclasses.sign_momentum(front, family.Optimizer)
 
 
@@ -63,6 +63,7 @@ def test_it_gains_accumulation_skipping_and_the_average(front, ours, stock, mode
         gradient_accumulation_steps=2, skip_nonfinite=True, use_ema=True, ema_momentum=0.75
     )
     variables, reference, twins, average = variables_of(front), stock(), variables_of(front), None
+    average = [twin.numpy() for twin in twins] if front == "keras2" else None
     step = lambda grads: apply(optimizer, grads, variables)  # noqa: E731
     step = tf.function(step) if mode == "graph" else step
     for k in (0, 2):
@@ -95,7 +96,7 @@ def test_a_late_variable_leaves_the_state_of_the_others(front, ours):
     optimizer, variables = ours(), variables_of(front)
     apply(optimizer, gradients(0)[1:], variables[1:])
     before = bits(map(optimizer.trace_of, variables[1:]))
-    if front == "keras3":  # whose `build` makes lists for all the variables at once
+    if front != "legacy":  # whose `build` makes lists for all the variables at once
         with pytest.raises(ValueError, match="'table' is new, but SignMomentum has a `build`"):
             apply(optimizer, gradients(1)[:1], variables[:1])
         assert bits(map(optimizer.trace_of, variables[1:])) == before
@@ -132,7 +133,7 @@ def test_a_whole_model_resumes_after_a_layer_is_frozen(front, keras, ours, tmp_p
     training.fit(model)
     model.get_layer("table").trainable = False
     model.compile(model.optimizer, "mse")
-    path = str(tmp_path / ("run.keras" if front == "keras3" else "run.h5"))
+    path = str(tmp_path / ("run.h5" if front == "legacy" else "run.keras"))
     model.save(path)
     with warnings_of("table"):
         resumed = keras.models.load_model(path, custom_objects={"SignMomentum": ours})
@@ -171,5 +172,7 @@ def test_what_needs_a_built_in_rule_is_refused_by_name(front, ours, name, value)
 
 def test_the_base_alone_names_the_method_to_write(front, front_end):
     optimizer = front_end.Optimizer(0.1 if front == "keras3" else "bare")
+    if front == "keras2":
+        optimizer.learning_rate = 0.1
     with pytest.raises(NotImplementedError, match=r"update_step|_resource_apply_dense"):
         trained(optimizer, variables_of(front))

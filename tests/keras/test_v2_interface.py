@@ -162,3 +162,17 @@ def test_fit_works_with_eager_execution_turned_off(tmp_path):
         print(keras.backend.get_value(resumed.optimizer.iterations), ours.optimizer.active_backend)
     """
     assert run_python(code, tmp_path / "run.h5").split() == ["12", "native"]
+
+
+def test_the_odd_arguments_of_the_stock_classes():
+    legacy = tf_optim.legacy
+    assert float(legacy.Nadam(schedule_decay=0.2).decay) == pytest.approx(0.2)
+    assert legacy.RMSprop(epsilon=0).epsilon == legacy.Adam(epsilon=0).epsilon == 1e-7
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        real, imaginary = tf.Variable([1.0, 2.0]), tf.Variable([1j, 2j])
+        ftrl, sgd = legacy.Ftrl(3.0, learning_rate_power=-0.0), legacy.SGD(0.5, 0.9)
+        steps = [o.apply_gradients([(1 * v, v)]) for o, v in ((ftrl, real), (sgd, imaginary))]
+        session.run(tf.compat.v1.global_variables_initializer())
+        session.run(steps)
+        np.testing.assert_allclose(session.run(real), [-3, -6])
+        np.testing.assert_allclose(session.run(sgd.get_slot(imaginary, "momentum")), [-0.5j, -1j])

@@ -49,7 +49,7 @@ def _ftrl(power):
 def _rmsprop(centered, momentum):
     options = {"rho": 0.8, "epsilon": 1e-3, "centered": centered, "momentum": momentum}
     slots = ["v"] + ["mean"] * centered + ["momentum"] * bool(momentum)
-    return Rule("RMSprop", options, slots, lambda t: [RATE, 0.2, 1e-3, momentum])
+    return Rule("RMSprop", options, slots, lambda t: [RATE, 0.2, 1e-3, 0.0, momentum])
 
 
 def _adafactor(factored, beta_1):
@@ -104,7 +104,7 @@ RULES = {
         ["momentum", None],
         lambda t: [0.7, 1, -RATE, 0, 0.9, 0.1],
     ),
-    "adagrad": Rule("Adagrad", {}, ["accumulator"], lambda t: [RATE, 1e-7]),
+    "adagrad": Rule("Adagrad", {}, ["accumulator"], lambda t: [RATE, 1e-7, 0.0]),
     "lion": Rule("Lion", {}, ["m"], lambda t: [RATE, 0.1, 0.01]),
     "ftrl": _ftrl(0.5),
     "ftrl_power": _ftrl(0.7),

@@ -74,7 +74,9 @@ def stock_class(kind, name):
 def test_the_run_goes_on(kind, name):
     cls = stock_class(kind, name)
     reference, ours, variables = check_continuation(kind, lambda _: cls(0.05, **ARGUMENTS[name]))
-    assert type(ours) is getattr(tf_optim.keras3 if kind == "keras3" else tf_optim.legacy, name)
+    assert type(ours) is getattr(
+        getattr(tf_optim, {"tf_keras": "keras2", "optimizer_v2": "legacy"}.get(kind, kind)), name
+    )
     if name == "AdamW":
         with ours.averaged_weights():
             models.assert_close(

@@ -56,6 +56,7 @@ def adam(
     amsgrad=False,
     clip_sigma=0.0,
     bias_correction=True,
+    adaptive_epsilon=False,
 ):
     v = slots["v"] = mix(slot(slots, "v", p), square(g, step), beta_2)
     if clip_sigma:
@@ -64,6 +65,8 @@ def adam(
     if amsgrad:
         v = slots["vhat"] = np.maximum(slot(slots, "vhat", p), v)
     correction = np.sqrt(1 - beta_2**step.t) / (1 - beta_1**step.t) if bias_correction else 1.0
+    if adaptive_epsilon and bias_correction:
+        epsilon = epsilon * np.sqrt(1 - beta_2**step.t)
     return p - step.rate * correction * m / (np.sqrt(v) + epsilon)
 
 
@@ -75,11 +78,17 @@ def sgd(p, g, slots, step, *, momentum=0.0, nesterov=False, rate_in_velocity=Tru
     return p + factor * (momentum * a + push if nesterov else a)
 
 
-def adagrad(p, g, slots, step, *, initial_accumulator_value=0.1, epsilon=1e-7):
+def root(v, epsilon, in_root):
+    return np.sqrt(v + epsilon) if in_root else np.sqrt(v) + epsilon
+
+
+def adagrad(
+    p, g, slots, step, *, initial_accumulator_value=0.1, epsilon=1e-7, epsilon_in_root=True
+):
     slots["accumulator"] = slot(slots, "accumulator", p, initial_accumulator_value) + square(
         g, step
     )
-    return p - step.rate * g / np.sqrt(slots["accumulator"] + epsilon)
+    return p - step.rate * g / root(slots["accumulator"], epsilon, epsilon_in_root)
 
 
 def rmsprop(
@@ -93,12 +102,13 @@ def rmsprop(
     epsilon=1e-7,
     centered=False,
     initial_mean_square=0.0,
+    epsilon_in_root=True,
 ):
     v = slots["v"] = mix(slot(slots, "v", p, initial_mean_square), square(g, step), rho)
     if centered:
         slots["mean"] = mix(slot(slots, "mean", p), g, rho)
         v = v - slots["mean"] ** 2
-    u = step.rate * g / np.sqrt(v + epsilon)
+    u = step.rate * g / root(v, epsilon, epsilon_in_root)
     if momentum:
         u = slots["momentum"] = momentum * slot(slots, "momentum", p) + u
     return p - u

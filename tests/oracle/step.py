@@ -38,6 +38,14 @@ PRESETS = {
     "addons.LazyAdam": (rules.adam, {"lazy": True}),
 }
 
+
+def _in_v2(name, momentum):
+    if name in ("Ftrl", "Adamax", "Adadelta") or (name in ("SGD", "RMSprop") and momentum):
+        return {"lazy": True}
+    forms = {"Nadam": {"schedule_decay": 0.004, "v2": True}}
+    return {"epsilon_in_root": False} if name in ("Adagrad", "RMSprop") else forms.get(name, {})
+
+
 SHARED_OPTIONS = {
     "learning_rate": 1e-3,
     "weight_decay": None,
@@ -116,10 +124,17 @@ class Parameter:
 class Oracle:
     """`weights` maps paths to arrays, or is a list of arrays whose paths are "w0", "w1" ..."""
 
-    def __init__(self, name, weights, pace=None, **options):
+    def __init__(self, name, weights, pace=None, family="keras3", **options):
         """`pace` maps the number of updates done to a wrapper's (share, whether to overwrite)."""
         self._pace = pace
         self._rule, defaults = PRESETS[name]
+        self._starts_from_weights = bool(pace) or (family == "keras2" and "addons" not in name)
+        if (family, name) == ("keras2", "Lion"):
+            defaults = {"learning_rate": 1e-4}
+        if (family, name) == ("keras2", "RMSprop"):
+            defaults = {"ema_overwrite_frequency": 100}
+        if family == "legacy":
+            defaults = defaults | _in_v2(name, options.get("momentum"))
         if options.pop("preset", None) == "tensor2tensor":
             defaults = yellowfin.TENSOR2TENSOR
         given = {k: v for k, v in (defaults | options).items() if k not in STORAGE_OPTIONS}
@@ -136,7 +151,9 @@ class Oracle:
             Parameter(path, np.array(value, np.float64), self._resolve(path))
             for path, value in weights.items()
         ]
-        for parameter in self.parameters if pace else ():
+        for parameter in (
+            self.parameters if pace or (shared["use_ema"] and self._starts_from_weights) else ()
+        ):
             parameter.average = parameter.weights.copy()
         self.iterations = self.skipped_steps = self._micro_steps = 0
         self.grad_norm = None
@@ -292,7 +309,7 @@ class Oracle:
 
     def _average(self, parameter):
         o, n = self.options, self.iterations
-        if n == 1 and not self._pace:
+        if n == 1 and not self._starts_from_weights:
             parameter.average = parameter.weights.copy()
         decay = min(o.ema_momentum, (1 + n) / (10 + n)) if o.ema_warmup else o.ema_momentum
         overwrites = o.ema_overwrite_frequency and n % o.ema_overwrite_frequency == 0

@@ -4,6 +4,7 @@ import inspect
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_optim
 from tests import harness, table
@@ -16,14 +17,45 @@ KERAS3 += ["Adamax", "Adadelta", "Nadam", "Lamb"]
 LEGACY = ["Adam", "SGD", "Adagrad", "RMSprop", "Ftrl", "Adamax", "Adadelta"]
 
 
+STOCK = {
+    "keras3": KERAS3,
+    "keras2": [name for name in KERAS3 if name != "Lamb"],
+    "legacy": [*LEGACY, "Nadam"],
+}
+PAIRS = [(front, name) for front in harness.FRONT_ENDS for name in STOCK[front]]
+# Settings under which a stock class goes another way.
+BRANCHES = {
+    "Adam": [{"amsgrad": True}, {"epsilon": 0.0}],
+    "SGD": [{"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}],
+    "RMSprop": [{"momentum": 0.9}, {"centered": True}],
+    "Adagrad": [{"initial_accumulator_value": 0.0}],
+}
+
+
 def stock_class(front, name):
-    if front == "legacy":
-        from tf_optim.legacy._keras import keras
+    return getattr(harness.stock_family(front), name)
 
-        return getattr(keras.optimizers.legacy, name)
-    import keras
 
-    return getattr(keras.optimizers, name)
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("front", "name"), PAIRS)
+def test_each_class_equals_its_stock_peer_at_any_size_of_gradient(front, name, sparse):
+    """One variable for each size. They start near 0, so that no update is lost to rounding."""
+    sizes = [1e-6, 1e-5, 1e-4, 1e-2, 1.0]
+    start = draw(0, [(6, 4)] * len(sizes), 1e-10 if name != "Adafactor" else 1e-3)
+    for options in [{}, *BRANCHES.get(name, ())]:
+        if sparse and options.get("epsilon") == 0 and front != "legacy":
+            continue  # 0 / 0 in the rows that were never listed
+        ours, stock = (Run(name, start, front, **options) for _ in range(2))
+        stock.optimizer = stock_class(front, name)(**options)
+        for k, ids in enumerate([[0, 2], [3, 2], [0, 5], [1, 3]]):
+            rows = [size * draw(k + 1, [(2 if sparse else 6, 4)])[0] for size in sizes]
+            grads = [
+                tf.IndexedSlices(x, ids, [6, 4]) if sparse else x for x in map(tf.constant, rows)
+            ]
+            ours.apply(grads), stock.apply(grads)
+        for size, *values in zip(sizes, ours.variables, stock.variables, start, strict=True):
+            # Stock's 1 - beta_2 ** t is a difference of float32 numbers near 1.
+            harness.assert_same_update(*values, 1e-4, label=f"{options} at {size}")
 
 
 def assert_equals_stock(front, name, **options):
@@ -42,12 +74,10 @@ def moved_options(front, name):
     return {"learning_rate": 0.05} | {k: v for k, v in table.OPTIMIZERS[name].items() if k in known}
 
 
-@needs_keras3
-@pytest.mark.parametrize("name", KERAS3)
-def test_equals_keras3(name):
-    assert_equals_stock("keras3", name)
+@pytest.mark.parametrize(("front", "name"), [pair for pair in PAIRS if pair[0] != "legacy"])
+def test_equals_keras_off_the_defaults(front, name):
     shared = {"weight_decay": 0.2, "use_ema": True, "ema_momentum": 0.6, "global_clipnorm": 5.0}
-    assert_equals_stock("keras3", name, **(moved_options("keras3", name) | shared))
+    assert_equals_stock(front, name, **(moved_options(front, name) | shared))
 
 
 @needs_keras3
@@ -69,8 +99,6 @@ def test_the_shared_arguments_equal_keras3(options):
 @pytest.mark.parametrize("name", LEGACY)
 def test_equals_optimizer_v2(name):
     options = moved_options("legacy", name)
-    if name == "Adagrad":  # OptimizerV2 adds epsilon to the root, and Keras 3 under it
-        del options["epsilon"]
     assert_equals_stock("legacy", name, **options, decay=0.3, clipvalue=1.0, clipnorm=3.0)
 
 
@@ -108,7 +136,7 @@ def test_muon_equals_keras3_on_dense_layers(options):
 
 @pytest.mark.parametrize(
     ("front", "name"),
-    [("legacy", name) for name in LEGACY]
+    [(front, name) for front in ("keras2", "legacy") for name in STOCK[front]]
     + [
         pytest.param("keras3", name, marks=needs_keras3)
         for name in [*KERAS3, "Muon", "ScheduleFreeAdamW"]
@@ -130,6 +158,7 @@ def test_takes_the_stock_arguments_positions_defaults_and_config(front, name):
     config = stock(**moved_options(front, name)).get_config()
     revived = ours.from_config(config).get_config()
     for key, value in config.items():
+        key = "schedule_decay" if (name, key) == ("Nadam", "decay") else key
         assert revived[key] == pytest.approx(value), key
 
 

@@ -324,6 +324,8 @@ def test_restored_state_passes_whole_through_a_second_checkpoint(front, tmp_path
 def test_state_passes_between_a_bare_and_a_wrapped_optimizer(
     front, front_end, keras, kind, wrappers, tmp_path
 ):
+    if (front, kind, wrappers[1]) == ("keras2", "weights", "stock"):
+        pytest.skip("that wrapper raises on any such file before it is built")
     classes = {
         "ours": front_end.LossScaleOptimizer,
         "stock": keras.mixed_precision.LossScaleOptimizer,

@@ -14,7 +14,7 @@ from tests.state.test_saving import compiled, train
 from tf_optim._base import front_ends
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*HDF5")
-PACKAGES = {"keras3": "keras", "legacy": front_ends.legacy_package()}
+PACKAGES = {"keras3": "keras", **dict.fromkeys(("keras2", "legacy"), front_ends.legacy_package())}
 
 
 def trained(front):

@@ -8,7 +8,7 @@ from tests.fixtures import make
 from tests.harness import BACKENDS, FRONT_ENDS, assert_same_update
 
 
-def load(name, path, backend):
+def load(name, path, backend, front):
     kind = make.RUNS[name][3]
     if kind in (".keras", ".h5"):
         if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22):
@@ -16,7 +16,7 @@ def load(name, path, backend):
         model = make.keras_for(name).models.load_model(path)
         model.optimizer.backend = backend
         return model
-    model = make.new_model(name, backend)
+    model = make.new_model(name, backend, front)
     model.optimizer.build(model.trainable_variables)
     if kind == ".npz":
         arrays = list(np.load(path).values())
@@ -31,11 +31,20 @@ def load(name, path, backend):
 
 @pytest.mark.filterwarnings("error:.*(afresh|Skipping)")
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", [name for name, run in make.RUNS.items() if run[0] in FRONT_ENDS])
+@pytest.mark.parametrize(
+    ("name", "front"),
+    [(name, run[0]) for name, run in make.RUNS.items() if run[0] in FRONT_ENDS]
+    # What `tf_optim.Adam` stands for under tf_keras has changed its family since.
+    + [
+        (name, "keras2")
+        for name, run in make.RUNS.items()
+        if run[0] == "legacy" and run[3] != ".h5"
+    ],
+)
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_saved_run_continues(version, name, backend):
+def test_a_saved_run_continues(version, name, front, backend):
     folder = make.FOLDER / f"format_{version}" / name
-    model = load(name, str(folder / f"run{make.RUNS[name][3]}"), backend)
+    model = load(name, str(folder / f"run{make.RUNS[name][3]}"), backend, front)
     expected = dict(np.load(folder / "expected.npz"))
     next_weights, next_scale = expected.pop("next_weights"), expected.pop("next_scale", None)
     np.testing.assert_equal(make.sample(model), expected)

@@ -6,10 +6,11 @@ import importlib
 import tensorflow as tf
 
 import tf_optim
+from tests import harness
 from tests import training as models
 from tf_optim._base import front_ends
 
-FRONT_ENDS = ["keras3", "legacy"] if front_ends.has_keras3() else ["legacy"]
+FRONT_ENDS = harness.FRONT_ENDS
 BATCHES = 7  # three updates and a micro-step
 
 

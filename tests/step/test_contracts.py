@@ -32,7 +32,12 @@ def start(kind, name, front, backend, state_dtype, mode="eager", **others):
 def test_the_table_has_every_optimizer(front_end):
     classes = {name for name in front_end.__all__ if isinstance(getattr(front_end, name), type)}
     classes |= {f"addons.{name}" for name in front_end.addons.__all__ if "Cyclical" not in name}
-    assert classes - {"LossScaleOptimizer", "Optimizer", *table.WRAPPERS} == set(table.OPTIMIZERS)
+    assert classes - {
+        "LossScaleOptimizer",
+        "Optimizer",
+        "addons.AverageModelCheckpoint",
+        *table.WRAPPERS,
+    } == set(table.OPTIMIZERS)
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)

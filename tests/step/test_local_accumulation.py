@@ -175,7 +175,7 @@ def test_a_model_file_holds_it_too(front, keras, mirrored_strategy, tmp_path):
         models.fit(model, 4)
         return model
 
-    path = str(tmp_path / ("model.keras" if front == "keras3" else "model.h5"))
+    path = str(tmp_path / ("model.h5" if front == "legacy" else "model.keras"))
     make(mirrored_strategy).save(path)
     loaded, alone = keras.models.load_model(path), make(None)
     assert loaded.optimizer.accumulate_locally

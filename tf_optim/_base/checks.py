@@ -80,6 +80,10 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def flag_or(name: str, value: Any, default: bool) -> bool:
+    return default if value is None else flag(name, value)
+
+
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     """Also takes a dtype object for its name."""
     text = getattr(value, "name", None) or getattr(value, "__name__", value)

@@ -193,6 +193,10 @@ def replica_id() -> int:
     return values_util.get_current_replica_id_as_int()
 
 
+def is_shuffled(dataset: tf.data.Dataset) -> bool:
+    return "Shuffle" in type(dataset).__name__ or any(map(is_shuffled, dataset._inputs()))
+
+
 DistributedDataset: Any = input_lib.DistributedDataset
 _PerReplica: Any = values.PerReplica
 _CompositeTensor: Any = tf.__internal__.CompositeTensor
@@ -471,6 +475,37 @@ def build_for_training(model: Any, batch_spec: Any) -> None:
         model._symbolic_build(data_batch=batch_spec)
 
 
+class Keras2Fields:
+    """What an optimizer of tf_keras's default family keeps."""
+
+    LEARNING_RATE = "_learning_rate"
+    TRACKED = (
+        *("_variables", "_iterations", LEARNING_RATE, "_index_dict", "_sharded_variable_builders"),
+    )
+
+    counter = _field("_iterations")
+    learning_rate = _field(LEARNING_RATE)
+    own_variables = _field("_variables")
+    built = _field("_built")
+    wrapped = _field("_is_wrapped_by_loss_scale_optimizer")
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def without_default_strategy(self) -> dict[str, Any]:
+        """Attributes for a copy. No strategy can be pickled."""
+        is_default = strategy_of(self.optimizer) is distribute_lib._get_default_strategy()
+        return {"_distribution_strategy": None} if is_default else {}
+
+    def count_indexed(self) -> int:
+        return len(self.optimizer._index_dict) if "_index_dict" in vars(self.optimizer) else 0
+
+    def loss_scale_variables(self) -> dict[str, tf.Variable]:
+        """Those of a wrapper with a dynamic scale, which hangs them on the optimizer inside."""
+        children = tracked(self.optimizer)
+        return children["loss_scale"]._trackable_children() if "loss_scale" in children else {}
+
+
 class V2Fields:
     """What an OptimizerV2 keeps."""
 
@@ -487,6 +522,10 @@ class V2Fields:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+
+    def hypers_so_far(self) -> Mapping[str, Any]:
+        """Also within the stock constructor."""
+        return self.hypers if "_hyper" in vars(self.optimizer) else {}
 
     def without_slots(self, own_variables: list[tf.Variable]) -> dict[str, Any]:
         """Attributes for a copy that will create its slots again."""
@@ -534,15 +573,15 @@ class StockState(NamedTuple):
 
 
 def read_stock(optimizer: Any, kind: str, lists: Iterable[str]) -> StockState:
-    """`kind` is "keras3", "v2", or "keras2" for tf_keras's newer classes.
+    """`kind` is the name of its family's front end.
 
     `lists` names the attributes that may hold one array per variable. Which of them exist depends
     on the settings, and on whether the optimizer is built, as do those for exclusions.
     """
-    if kind == "v2":
+    if kind == "legacy":
         optimizer._create_hypers()  # runs a checkpoint's deferred restore
     held = {name.lstrip("_"): value for name, value in vars(optimizer).items()}
-    if kind == "v2":
+    if kind == "legacy":
         calls = int(optimizer.iterations.numpy())
         return StockState(held | optimizer._hyper, calls, optimizer._slots, [], None, set())
     if kind == "keras3":

@@ -6,6 +6,8 @@ import os
 import types
 from typing import Any
 
+NAMES = ("keras3", "keras2", "legacy")
+
 
 @functools.cache
 def has_keras3() -> bool:
@@ -18,17 +20,17 @@ def legacy_package() -> str:
 
 @functools.cache
 def current() -> types.ModuleType:
-    """`tf_optim.keras3` or `tf_optim.legacy`, whichever goes with `tf.keras`."""
+    """`tf_optim.keras3` or `tf_optim.keras2`, whichever goes with `tf.keras`."""
     legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("true", "True", "1") or not has_keras3()
-    return importlib.import_module("tf_optim.legacy" if legacy else "tf_optim.keras3")
+    return named("keras2" if legacy else "keras3")
 
 
 def named(name: str | None) -> types.ModuleType:
     """The front end that a `front_end` argument asks for. None follows `tf.keras`."""
     if name is None:
         return current()
-    if name not in ("keras3", "legacy"):
-        raise ValueError(f'`front_end` must be "keras3", "legacy" or None. Received: {name!r}')
+    if name not in NAMES:
+        raise ValueError(f"`front_end` must be one of {list(NAMES)}, or None. Received: {name!r}")
     return importlib.import_module(f"tf_optim.{name}")
 
 

@@ -218,7 +218,7 @@ class DeferredRestore:
         streams = itertools.count(earlier + len(self.pending))
         found = []
         for spec, record in zip(specs, match.records, strict=True):
-            entry = dict.fromkeys((counters.FIRST_STEPS, counters.AVERAGE_STARTS), start)
+            entry = {counters.FIRST_STEPS: start, counters.AVERAGE_STARTS: counters.NOT_STARTED}
             zeroed = counters.LR_SCALES, counters.MARKS, *spec.config.rule.carried
             entry |= dict.fromkeys(zeroed, 0.0)
             entry |= {} if record is None else self._fit(record, spec).entries

@@ -97,7 +97,8 @@ def write(target: Any, manifest: Manifest, saved: Mapping[str, tf.Variable]) -> 
 
 def read(source: Mapping[str, Any]) -> snapshot.Snapshot | None:
     """Reads what `write` wrote. Anything else gives a warning, and None."""
-    values = {name: np.asarray(source[name]) for name in list(source.keys())}
+    names = list(source.keys())
+    values = dict(zip(names, as_arrays(source[name] for name in names), strict=True))
     if MANIFEST not in values:
         messages.skipping("it was saved by another optimizer" if values else "none was saved")
         return None

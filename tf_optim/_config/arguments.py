@@ -65,7 +65,8 @@ class _Own(TypedDict, total=False):
     seed: int
     backend: str
     resolved: Mapping[str, Any] | None  # what `get_config` adds
-    # Only the legacy front end takes these.
+    # Only the classes for tf_keras take these.
+    jit_compile: bool
     lr: LearningRate
     gradient_aggregator: Callable[[Pairs], Pairs] | None
 

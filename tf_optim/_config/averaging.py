@@ -19,9 +19,10 @@ class AverageUpdate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Averaging(checks.Record):
-    # An EMA starts after the first update, follows variables whose gradient is None, and is what
-    # `fit` ends with. Addons' averages start from the first weights, and do neither.
+    # An EMA follows variables whose gradient is None, and is what `fit` ends with.
     is_ema: ClassVar[bool] = False
+    # Otherwise it starts as the weights after the first update.
+    starts_from_weights: ClassVar[bool] = True
 
     ema_dtype: str | None = None
     ema_qspec: Any = None
@@ -42,6 +43,7 @@ class Averaging(checks.Record):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Ema(Averaging):
     is_ema = True
+    starts_from_weights = False
 
     ema_momentum: float
     ema_warmup: bool
@@ -58,7 +60,12 @@ class Ema(Averaging):
         if self.ema_warmup:
             momentum = minimum((1 + t) / (10 + t), momentum)
         overwrite = _once_in(period, iterations) if period else 0.0
-        return AverageUpdate(select(equal(t, 1), 1.0, 1 - momentum), overwrite)
+        is_copy = not self.starts_from_weights and equal(t, 1)
+        return AverageUpdate(select(is_copy, 1.0, 1 - momentum), overwrite)
+
+
+class Keras2Ema(Ema):
+    starts_from_weights = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

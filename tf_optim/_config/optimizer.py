@@ -45,7 +45,7 @@ class OptimizerConfig:
 
     def options_within(self, outer: Options, may_clip: bool) -> Options:
         """The options of its variables, as the optimizer of a group in one with `outer`."""
-        given = self.options.off_default()
+        given = self.options.in_use()
         own_clips = shared.CLIPS if may_clip and self.options.clips and not outer.clips else ()
         for name in given:
             if name not in (*shared.PER_VARIABLE, *own_clips):

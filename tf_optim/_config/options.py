@@ -16,7 +16,7 @@ DOC = """
     clipnorm: Clips each variable's gradient to this L2 norm.
     clipvalue: Clips each element of the gradients to this magnitude.
     global_clipnorm: Clips all the gradients together to this L2 norm.
-    use_ema: Keeps a moving average of the weights, with which Keras 3's `fit` ends.
+    use_ema: Keeps an EMA of the weights, with which `fit` ends, except under `legacy`.
     ema_momentum: The average's decay per update.
     ema_overwrite_frequency: Overwrites the weights with the average once in this many updates.
     loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
@@ -179,6 +179,10 @@ class Options(checks.Record):
     def off_default(self) -> list[str]:
         pairs = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return [f.name for f, value in pairs if checks.is_live(value) or value != f.default]
+
+    def in_use(self) -> list[str]:
+        """Those that are off their defaults, without an EMA's if there is none."""
+        return [name for name in self.off_default() if self.use_ema or not name.startswith("ema_")]
 
     @property
     def clips(self) -> bool:

@@ -12,6 +12,7 @@ from tf_optim._config import options
 from tf_optim._config.options import Options
 from tf_optim._rules.base import Rule
 
+TRANSFORMERS = "gradient_transformers"
 _POSITIONAL, _KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
@@ -19,10 +20,10 @@ class UnknownArgumentError(TypeError, ValueError):
     """Keras 3 raises ValueError for this, and OptimizerV2 and Python TypeError."""
 
 
-def shared_defaults(extra: Collection[str]) -> dict[str, Any]:
+def shared_defaults(extra: Mapping[str, Any]) -> dict[str, Any]:
     """Of the arguments that a constructor takes as `more` and `options`."""
     defaults = {field.name: field.default for field in dataclasses.fields(Options)}
-    return defaults | dict.fromkeys(("name", "gradient_transformers", *extra))
+    return defaults | {"name": None, TRANSFORMERS: None, **extra}
 
 
 def spelt_out(init: Any, trailing: Sequence[str], shared: Mapping[str, Any]) -> Any:
@@ -41,6 +42,10 @@ def spelt_out(init: Any, trailing: Sequence[str], shared: Mapping[str, Any]) -> 
 
     __init__.__signature__ = inspect.Signature([named[name] for name in dict.fromkeys(order)])  # type: ignore[attr-defined]
     return __init__
+
+
+def keyword_only(init: Any) -> set[str]:
+    return {p.name for p in inspect.signature(init).parameters.values() if p.kind is _KEYWORD}
 
 
 def gather(
@@ -84,16 +89,14 @@ class Setting:
         if optimizer is None:
             return self
         held = vars(optimizer)
-        if self._name in held:  # see `OptimizerBase._is_own_attribute`
+        if self._name in held:  # see `own_attributes.py`
             return held[self._name]
         return optimizer._get_setting(self._name) if "_resolver" in held else None
 
     def __set__(self, optimizer: Any, value: Any) -> None:
-        if "_resolver" not in vars(optimizer):
-            return
         if optimizer._is_own_attribute(self._name):
             vars(optimizer)[self._name] = value
-        else:
+        elif "_resolver" in vars(optimizer):
             optimizer._set_setting(self._name, value)
 
 

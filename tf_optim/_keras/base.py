@@ -21,12 +21,16 @@ from tf_optim._config.optimizer import OptimizerConfig
 from tf_optim._config.options import Options
 from tf_optim._config.resolver import GroupResolver, Memberships
 from tf_optim._keras import arguments, config, extension_points, transformers
+from tf_optim._keras.arguments import TRANSFORMERS
+from tf_optim._keras.own_attributes import OwnAttributes
 from tf_optim._keras.subclass_state import SubclassState
 from tf_optim._rules.base import Constructor, Rule
 from tf_optim._rules.custom import CustomRule
 from tf_optim._state.state import (
     ITERATIONS,
     LEARNING_RATE,
+    MICRO_STEP,
+    SKIPPED_STEPS,
     Initial,
     OptimizerState,
     VariableFactory,
@@ -37,16 +41,14 @@ from tf_optim._step.eager import EagerSteps
 from tf_optim._step.inputs import RoundedSetting
 
 
-class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
+class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.Branch):
     """A `Constructor` supplies the rule, and an adapter the stock base class."""
 
     _rule: ClassVar[type[Rule]] = CustomRule
     _front_end: ClassVar[str]
     _keras: ClassVar[Any]
-    _points: ClassVar[extension_points.Points]
     _trailing: ClassVar[tuple[str, ...]]  # what the stock class takes by position, at the end
-    _only_here: ClassVar[tuple[str, ...]] = ()  # arguments that the other adapter lacks
-    _stock_settings: ClassVar[tuple[str, ...]]  # those of ours that the stock base has too
+    _only_here: ClassVar[dict[str, Any]] = {}  # this adapter's own arguments, with their defaults
     _overrides: ClassVar[list[str]] = []
     _namespace: ClassVar[str] = ""  # before the class's name in a config
 
@@ -55,8 +57,8 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
     _resolver: GroupResolver
     _restore: DeferredRestore
     _eager_steps: EagerSteps
-    _subclass_state: SubclassState
-    _lock: threading.RLock
+    _transformers: list[Any]
+    _thread_lock: threading.RLock
     _users: "weakref.WeakSet[OptimizerBase]"  # the optimizers whose steps use this config
     _hyper_variables: dict[str, tf.Variable]  # in which an OptimizerV2 keeps numbers of its config
     _saved_groups: SavedGroups | None = None
@@ -64,7 +66,6 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
     _is_traced = False
     _in_own_wrapper = False
     _overflow_at_build = False
-    _in_subclass_init = False
     gradient_transformers: list[Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -72,15 +73,17 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
         if not hasattr(cls, "_points"):  # it has no adapter yet
             return
         cls._overrides = [n for n in extension_points.overridden(cls, cls._points) if n[:2] != "__"]
-        if not cls.__module__.startswith("tf_optim."):
-            if "__init__" in vars(cls):
-                cls.__init__ = _marked_as_subclass_init(cls.__init__)  # type: ignore[method-assign]
-            return
+        if extension_points.is_ours(cls):
+            cls._spell_out_arguments()
+        cls._list_names()
+
+    @classmethod
+    def _spell_out_arguments(cls) -> None:
         shared = arguments.shared_defaults(cls._only_here) | cls._defaults
         cls.__init__ = arguments.spelt_out(cls.__init__, cls._trailing, shared)  # type: ignore[method-assign]
         if cls._rule is not CustomRule:
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
-        for name in checks.field_names(cls._rule) + checks.field_names(Options):
+        for name in [*checks.field_names(cls._rule), *checks.field_names(Options), TRANSFORMERS]:
             if name != "exclude_from_weight_decay":  # a `SettingAndMethod`
                 setattr(cls, name, arguments.Setting(name))
 
@@ -90,7 +93,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
     def _construct(self, given: dict[str, Any]) -> None:
         cls = type(self)
         extension_points.check(cls, self._points, has_rule=self._rule is not CustomRule)
-        given = self._with_old_spellings(dict(given))
+        given = self._as_in_family(given | {"options": dict(given["options"])})
         shared = arguments.shared_defaults(self._only_here)
         values = self._defaults | arguments.gather(cls.__name__, given, self._trailing, shared)
         # A config may be passed to the constructor as it is.
@@ -99,14 +102,14 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
         learning_rate = _checked_lr(given["learning_rate"]) if "learning_rate" in given else None
         rule = self._rule(**{name: given[name] for name in checks.field_names(self._rule)})
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
-        functions = transformers.check(values.get("gradient_transformers"))
+        functions = transformers.check(values.get(TRANSFORMERS))
         self._check_options(options)
         for name in filter(values.get, config.FUNCTIONS):
             options.check_micro_steps_are_summed(f"`{name}`")
         resolver.warn_of_micro_steps(options, learning_rate)
         self._store(_own_config=OptimizerConfig(cls.__name__, rule, options, learning_rate))
         self._start_stock_base(learning_rate, values)
-        self._store(gradient_transformers=functions, _hyper_variables={})
+        self._store(_transformers=functions, _hyper_variables={})
         self._attach()
         if values.get("resolved"):
             config.take_up(self, values["resolved"])
@@ -115,7 +118,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
         """Starts with the config, and no state."""
         state = OptimizerState(VariableFactory(self._new_variable, self._run_in_session))
         restore = DeferredRestore(state)
-        self._store(_users=weakref.WeakSet(), _lock=threading.RLock())
+        self._store(_users=weakref.WeakSet(), _thread_lock=threading.RLock())
         self._store(_subclass_state=SubclassState(restore), _restore=restore)
         self._use(self._resolve())
 
@@ -124,7 +127,8 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
     def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
         raise NotImplementedError
 
-    def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _as_in_family(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The constructor's locals, with the stock family's spellings and defaults resolved."""
         return given
 
     def _own_name(self) -> str:
@@ -163,6 +167,10 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
     def _has_stock_wrapper(self) -> bool:
         """Whether Keras's LossScaleOptimizer is around it."""
         raise NotImplementedError
+
+    def _progress_in_stock_wrapper(self) -> list[Any]:
+        """Numbers that stay as they are while that wrapper skips every step."""
+        return [*map(self._restore.state.count, (ITERATIONS, SKIPPED_STEPS, MICRO_STEP))]
 
     def _is_mixed_float16(self) -> bool:
         raise NotImplementedError
@@ -220,14 +228,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
 
     def _has_functions(self, name: str) -> bool:
         """Whether any were given for this one of `config.FUNCTIONS`."""
-        return name == "gradient_transformers" and bool(self.gradient_transformers)
-
-    def _is_own_attribute(self, name: str) -> bool:
-        """A Python rule that was written for Keras may have a `decay` or a `seed` of its own."""
-        # So may any subclass that warms up by itself.
-        if name in self._stock_settings or not (self._rule is CustomRule or name == "warmup_steps"):
-            return False
-        return name in vars(self) or self._in_subclass_init
+        return name == TRANSFORMERS and bool(self._transformers)
 
     def _check_options(self, options: Options) -> None:
         """For the constructor and for each setter, so that any config can be loaded again."""
@@ -250,13 +251,17 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
         return checked
 
     def _get_setting(self, name: str) -> Any:
+        if name == TRANSFORMERS:
+            return self._config_owner()._transformers
         return self._config.get(name)
 
     def _set_setting(self, name: str, value: Any) -> None:
+        if name == TRANSFORMERS:
+            return self._config_owner()._store(_transformers=transformers.check(value))
         before = self._config.get(name)
         if value is before or (all(map(checks.is_number, (before, value))) and value == before):
-            return
-        self._change_config(name, self._config.with_setting(name, value))
+            return None
+        return self._change_config(name, self._config.with_setting(name, value))
 
     def _change_config(self, name: str, new: OptimizerConfig) -> None:
         try:
@@ -366,7 +371,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
 
     @contextlib.contextmanager
     def _creating_variables(self) -> Iterator[None]:
-        with self._lock, compat.outside_traces(), replicas.scope_of(self):
+        with self._thread_lock, compat.outside_traces(), replicas.scope_of(self):
             yield
 
     def _create_scalars(self) -> None:
@@ -390,7 +395,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, compat.Branch):
         `load_model` builds the optimizer before it loads the weights. So with `may_postpone`, a
         list in which only the weights can tell the saved groups apart waits for its next use.
         """
-        with self._lock:
+        with self._thread_lock:
             may_postpone &= not (self._postponed or self._is_built)
             self._store(_postponed=())
             state = self._get_state()
@@ -444,25 +449,12 @@ def _checked_lr(learning_rate: Any) -> Any:
     return checked
 
 
-def _marked_as_subclass_init(init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def __init__(self: OptimizerBase, /, *args: Any, **kwargs: Any) -> None:
-        before = self._in_subclass_init
-        self._store(_in_subclass_init=True)
-        try:
-            init(self, *args, **kwargs)
-        finally:
-            self._store(_in_subclass_init=before)
-
-    return __init__
-
-
 def _check_group_optimizer(optimizer: OptimizerBase, outer: OptimizerBase) -> None:
     name = type(optimizer).__name__
     if optimizer._config_owner() is outer._config_owner():
         raise ValueError("An optimizer cannot be the optimizer of one of its own groups.")
-    if optimizer._front_end != outer._front_end:
-        raise ValueError(f"A group's optimizer, {name}, must be from the same front end.")
+    if optimizer._keras is not outer._keras:
+        raise ValueError(f"A group's optimizer, {name}, must be for the same Keras.")
     if optimizer._rule is CustomRule or optimizer._overrides:
         raise ValueError(
             f"A group's optimizer lends only a built-in rule, but {name} overrides "

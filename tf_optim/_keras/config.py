@@ -49,7 +49,9 @@ def settings(optimizer: "SaveableOptimizer", always: Collection[str]) -> dict[st
     names = config.names()
     if isinstance(config.rule, CustomRule) or config.rule.only_groups:
         names = [name for name in names if name in always or name in config.options.off_default()]
-    values = {name: config.get(name) for name in names}
+    # A subclass's own attribute of such a name is an argument of its own.
+    own = vars(optimizer).keys() - config.options.off_default()
+    values = {name: config.get(name) for name in names if name not in own}
     if tf.compat.v1.executing_eagerly_outside_functions():
         read = optimizer._read_setting
         values |= {name: functools.partial(read, name) for name in optimizer._hyper_variables}
@@ -67,7 +69,7 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         "patterns": patterns,
     }
     for name in filter(optimizer._has_functions, FUNCTIONS):
-        functions = tf.nest.flatten(getattr(optimizer, name))
+        functions = tf.nest.flatten(optimizer._get_setting(name))
         found[name] = [optimizer._registered_name(function) for function in functions]
     awaited = saved_groups.awaited_by(resolver, restore.state)
     from_objects = saved_groups.object_patterns(resolver)
@@ -105,7 +107,7 @@ def take_up(
             continue
         functions = [optimizer._registered_object(each, custom_objects) for each in found[name]]
         if all(functions):
-            setattr(optimizer, name, functions if name.endswith("s") else functions[0])
+            optimizer._set_setting(name, functions if name.endswith("s") else functions[0])
         else:
             warnings.warn(
                 f"The saved optimizer had `{name}` {found[name]}, which this one goes without. "

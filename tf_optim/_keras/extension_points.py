@@ -45,6 +45,24 @@ KERAS3 = _points(
     """,
 )
 
+KERAS2 = _points(
+    called="""
+        __init__ build compute_gradients exclude_from_weight_decay finalize_variable_values
+        from_config get_config learning_rate load_own_variables lr minimize save_own_variables
+        set_weights variables _build_index_dict _build_learning_rate _process_kwargs
+        _serialize_hyperparameter _use_weight_decay _var_key
+    """,
+    hooks="update_step _update_step _apply_weight_decay _clip_gradients",
+    before_step="apply_gradients aggregate_gradients",
+    python_rule="add_variable add_variable_from_reference",
+    refused="""
+        iterations _compute_current_learning_rate _create_iteration_variable
+        _create_or_restore_slot_variable _deduplicate_sparse_grad _distributed_apply_gradients_fn
+        _internal_apply_gradients _overwrite_model_variables_with_average_value _trackable_children
+        _update_model_variables_moving_average _update_step_xla
+    """,
+)
+
 V2 = _points(
     called="""
         __init__ __deepcopy__ __dir__ __getattribute__ __setattr__ from_config get_config
@@ -70,10 +88,13 @@ V2 = _points(
 )
 
 
+def is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("tf_optim.")
+
+
 def overridden(cls: type, points: Points) -> list[str]:
     """The members that `cls` gets from neither tf_optim's classes nor their bases."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("tf_optim.")]
-    inherited = {ancestor for base in ours for ancestor in base.__mro__}
+    inherited = {ancestor for base in filter(is_ours, cls.__mro__) for ancestor in base.__mro__}
     owners = {n: next((b for b in cls.__mro__ if n in vars(b)), object) for n in sorted(points.all)}
     return [name for name, owner in owners.items() if owner not in inherited]
 

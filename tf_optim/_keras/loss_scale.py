@@ -1,4 +1,4 @@
-"""What both front ends' loss-scaling wrappers have in common."""
+"""What the adapters' loss-scaling wrappers have in common."""
 
 import dataclasses
 import inspect
@@ -50,11 +50,11 @@ def check_inner(inner: Any, front_end: type[Optimizer]) -> None:
 
 def enclose(inner: Optimizer) -> None:
     """From now on `inner` refuses settings that a loss scaler cannot work with."""
-    inner._in_own_wrapper = True
+    inner._store(_in_own_wrapper=True)
     try:
         inner._check_options(inner._config.options)
     except ValueError:
-        inner._in_own_wrapper = False
+        inner._store(_in_own_wrapper=False)
         raise
 
 
@@ -68,10 +68,7 @@ class Wrapper:
     def _is_inner_setting(self, name: str) -> bool:
         held = vars(self)
         inner = held.get("inner_optimizer") or held.get(compat.V2WrapperFields.INNER)
-        is_setting = isinstance(inspect.getattr_static(type(inner), name, None), arguments.Setting)
-        return is_setting or (
-            name in ("gradient_transformers", "gradient_aggregator") and inner is not None
-        )
+        return isinstance(inspect.getattr_static(type(inner), name, None), arguments.Setting)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _FORWARDED or (name[0] != "_" and self._is_inner_setting(name)):

@@ -9,6 +9,7 @@ from tf_optim._base import compat, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._checkpoint.snapshot import Manifest, Snapshot
 from tf_optim._keras import config as configs
+from tf_optim._keras import stock_configs
 from tf_optim._keras.base import OptimizerBase
 from tf_optim._step import local_accumulation
 
@@ -89,7 +90,7 @@ class SaveableOptimizer(OptimizerBase):
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> Self:
         """Creates an optimizer from the result of `get_config`, its own or the stock class's."""
-        values = configs.revived(cls, config, custom_objects)
+        values = configs.revived(cls, stock_configs.arguments_for(cls, config), custom_objects)
         resolved = values.pop("resolved", None)  # which a subclass's constructor may not take
         optimizer = cls(**values)
         if resolved:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_optim._backends import choice
 from tf_optim._base import compat, replicas, scalars
 from tf_optim._keras import transformers
+from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._keras.saving import SaveableOptimizer
 from tf_optim._rules.base import Tuner
 from tf_optim._rules.custom import CustomRule
@@ -44,6 +45,20 @@ class CallArguments(NamedTuple):
 _NO_ARGUMENTS = CallArguments()
 
 
+def read_only(learning_rate: tf.Tensor) -> tf.Tensor:
+    """A computed learning rate, where the stock class shows a variable."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise TypeError(
+            "This `learning_rate` cannot be assigned: it comes from a schedule, or is one "
+            "variable's within an update. Assign the optimizer's before the step, or pass another "
+            "value to the update."
+        )
+
+    learning_rate.assign = learning_rate.assign_add = learning_rate.assign_sub = refuse
+    return learning_rate
+
+
 class SteppingOptimizer(SaveableOptimizer):
     __slots__ = ("_bound_arguments",)
     _bound_arguments: CallArguments
@@ -67,6 +82,10 @@ class SteppingOptimizer(SaveableOptimizer):
         object.__setattr__(bound, "__dict__", vars(self))
         object.__setattr__(bound, "_bound_arguments", self._arguments._replace(**arguments))
         return bound
+
+    def _showing(self, learning_rate: tf.Tensor) -> Self:
+        """This optimizer as a subclass's update sees it for one variable."""
+        return self._bind(learning_rate=read_only(learning_rate))
 
     # What an adapter adds
 
@@ -110,13 +129,14 @@ class SteppingOptimizer(SaveableOptimizer):
         scaling = self._arguments.loss_scaling
         if divisor != 1:
             scaling = scaling._replace(divisor=divisor * scaling.divisor)
-        if not self.gradient_transformers:
+        functions = self._get_setting(TRANSFORMERS)
+        if not functions:
             return grads, variables, scaling
         self._config.options.check_micro_steps_are_summed("`gradient_transformers`")
         if self._in_own_wrapper:
             scaling = loss_scale.with_finite_test(scaling, grads, summed=True)
         grads = gradients.unscaled(grads, variables, scaling.divisor)
-        grads, variables = transformers.applied(self.gradient_transformers, grads, variables)
+        grads, variables = transformers.applied(functions, grads, variables)
         self._maybe_build(variables)
         return grads, variables, scaling._replace(divisor=1.0)
 
@@ -132,7 +152,7 @@ class SteppingOptimizer(SaveableOptimizer):
 
     def _taking_turns(self) -> contextlib.AbstractContextManager[Any]:
         """Threads do. Replicas must not, since a subclass's method may wait for the others."""
-        return self._lock if replicas.count() == 1 else contextlib.nullcontext()
+        return self._thread_lock if replicas.count() == 1 else contextlib.nullcontext()
 
     def _run(
         self,
@@ -197,7 +217,7 @@ class SteppingOptimizer(SaveableOptimizer):
                 stats.check_if_due()
                 stats.count_call()
             if self._has_stock_wrapper():
-                self._gradient_warnings.call_in_stock_wrapper(self._restore.state)
+                self._gradient_warnings.call_in_stock_wrapper(self._progress_in_stock_wrapper)
         elif tf.inside_function():  # which calls the function that was traced
             self._before_each_call(passed, may_skip, is_native)
 

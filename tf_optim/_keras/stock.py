@@ -24,6 +24,7 @@ _SHARED_ARGUMENTS = (
     *("loss_scale_factor", "gradient_accumulation_steps"),
     *("gradient_aggregator", "gradient_transformers", "exclude_from_weight_decay"),
 )
+_ADDONS = "tensorflow_addons.optimizers."
 _Arrays = dict[str, dict[str, Any]]
 _Entries = dict[str, dict[str, float]]
 # Off their defaults, these give the stock optimizer's state another meaning.
@@ -62,13 +63,14 @@ def read(stock: Any, overrides: Mapping[str, Any]) -> Reading:
     return Reading(ours, held, _arrays_by_variable(stock, held, sources))
 
 
+def is_stock(cls: type) -> bool:
+    return cls.__module__.startswith(("keras.src.", "tf_keras.src.", _ADDONS))
+
+
 def name_of(stock: Any) -> str:
     """That of our class, within its front end. It is empty for a class from elsewhere."""
     cls = type(stock)
-    if cls.__module__.startswith("tensorflow_addons.optimizers."):
-        return f"addons.{cls.__name__}"
-    in_keras = cls.__module__.startswith(("keras.src.optimizers", "tf_keras.src.optimizers"))
-    return cls.__name__ if in_keras else ""
+    return "addons." * cls.__module__.startswith(_ADDONS) + cls.__name__ if is_stock(cls) else ""
 
 
 def front_end_of(stock: Any) -> Any:
@@ -81,25 +83,12 @@ def front_end_of(stock: Any) -> Any:
             "Addons' wrappers directly around them. It takes no subclass, whose update may differ. "
             f"Received: {stock!r}"
         )
-    return front_ends.named("keras3" if _kind(stock) == "keras3" else "legacy")
-
-
-def laziness(stock: Any) -> dict[str, bool]:
-    """The argument with which our class treats a sparse gradient as this optimizer does."""
-    if _kind(stock) != "v2":
-        return {}
-    return laziness_in_v2(name_of(stock), getattr(stock, "momentum", 0.0))
-
-
-def laziness_in_v2(name: str, momentum: Any) -> dict[str, bool]:
-    """Some OptimizerV2 classes update only the rows that a sparse gradient lists."""
-    with_momentum = name in ("SGD", "RMSprop") and bool(scalars.read(momentum))
-    return {"lazy": True} if with_momentum or name in ("Ftrl", "Adamax", "Adadelta") else {}
+    return front_ends.named(_kind(stock))
 
 
 def _kind(stock: Any) -> str:
     if hasattr(stock, "get_slot"):
-        return "v2"
+        return "legacy"
     return "keras3" if hasattr(stock, "stateless_apply") else "keras2"
 
 
@@ -108,7 +97,7 @@ def _arguments(stock: Any, held: StockState, cls: Any) -> dict[str, Any]:
     arguments, known = {}, inspect.signature(cls).parameters
     for name in (*inspect.signature(type(stock).__init__).parameters, *_SHARED_ARGUMENTS):
         value = held.attributes.get(name)
-        is_record = name == "exclude_from_weight_decay" and _kind(stock) != "v2"
+        is_record = name == "exclude_from_weight_decay" and _kind(stock) != "legacy"
         if value is not None and name in known and not is_record:
             arguments[name] = float(value.numpy()) if views.is_variable(value) else value
     aggregator = arguments.get("gradient_aggregator")
@@ -122,7 +111,7 @@ def _arguments(stock: Any, held: StockState, cls: Any) -> dict[str, Any]:
 
 def _arrays_by_variable(stock: Any, held: StockState, sources: Any) -> _Arrays:
     """These tensors share the variables' memory until the stock optimizer writes to them."""
-    column = _kind(stock) == "v2"
+    column = _kind(stock) == "legacy"
     found = {
         key: {name: own.get(names[column]) for name, names in sources.items()}
         for key, own in held.arrays.items()

@@ -52,7 +52,7 @@ class SubclassState:
             if var_state is not None:
                 added[state.add_extra(var_state, name, views.unwrap(variable))] = var_state.variable
         known = {id(variable) for variable in state.variables.values()}
-        for variable in [views.unwrap(variable) for variable in listed]:
+        for variable in map(views.unwrap, filter(views.is_variable, tf.nest.flatten(listed))):
             if id(variable) not in known:
                 name, self._free = f"{EXTRA}{self._free}", self._free + 1
                 state.share(name, variable)

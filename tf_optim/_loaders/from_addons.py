@@ -29,7 +29,7 @@ def converted(wrapper: Any, overrides: Mapping[str, Any]) -> Any:
     name = type(wrapper).__name__
     cls = getattr(front_ends.named("legacy").addons, name)
     with replicas.scope_of(wrapper):
-        held = compat.read_stock(wrapper, "v2", ())
+        held = compat.read_stock(wrapper, "legacy", ())
         arguments = {"name": held.attributes["name"]}
         for key, kind in _ARGUMENTS[name].items():
             value = held.attributes[key]
@@ -52,7 +52,7 @@ def _averaging(
     outer, inside = _split(overrides, overrides.keys() - own)
     inner = held.attributes["optimizer"]
     handed_on = {name: held.attributes[name] for name in _OF_THE_STEP if held.attributes[name]}
-    reading = stock.read(inner, stock.laziness(inner) | handed_on | inside)
+    reading = stock.read(inner, handed_on | inside)
     ours = cls(reading.ours, **arguments | outer)
     if held.calls and not held.arrays:
         raise ValueError(stock.NOT_BUILT)
@@ -69,7 +69,7 @@ def _averaging(
 def _multi(cls: Any, specs: Any, arguments: dict[str, Any], overrides: Mapping[str, Any]) -> Any:
     outer, inside = _split(overrides, set(filter(multi.belongs_inside, overrides)))
     inners = [spec["optimizer"] for spec in specs]
-    readings = [stock.read(inner, stock.laziness(inner) | inside) for inner in inners]
+    readings = [stock.read(inner, inside) for inner in inners]
     counts = [reading.held.calls for reading in readings]
     if len(set(counts)) > 1:
         raise ValueError(

@@ -19,9 +19,9 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
     Under accumulation Keras 3 gives a schedule the number of micro-steps, and tf_optim the number
     of updates. Pass a `learning_rate` that is counted in updates to stay on the same curve.
 
-    A Keras 3 optimizer gives one from `tf_optim.keras3`, built if it was. One from tf_keras gives
-    one from `tf_optim.legacy`; it does not record its variables, so the state arrives with the
-    first step, or with `build(model.trainable_variables)`.
+    The result is of the same family. It is built if a Keras 3 optimizer was. One from tf_keras does
+    not record its variables, so the state arrives with the first step, or with
+    `build(model.trainable_variables)`.
 
     Args:
         optimizer: One of Keras's own, or one of TensorFlow Addons' that `tf_optim.addons` has. It

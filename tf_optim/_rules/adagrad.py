@@ -8,12 +8,22 @@ import tensorflow as tf
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import Arguments, LearningRate, Live
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, SquaresRule, Tensors, Update
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Rule,
+    Slot,
+    SquaresRule,
+    Tensors,
+    Update,
+    placed,
+)
 
 
 class Coefficients(NamedTuple):
     learning_rate: Scalar
-    epsilon: Scalar
+    inner_epsilon: Scalar
+    outer_epsilon: Scalar
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +36,8 @@ class AdagradRule(SquaresRule):
     Args:
         initial_accumulator_value: Where the accumulator starts.
         epsilon: Keeps the denominator from 0.
+        epsilon_in_root: False adds epsilon after the root, as PyTorch does. None is as in the
+            stock class that this one replaces.
     """
 
     family = "adagrad"
@@ -33,10 +45,12 @@ class AdagradRule(SquaresRule):
 
     initial_accumulator_value: float
     epsilon: Any
+    epsilon_in_root: bool
 
     def __post_init__(self) -> None:
         self._check("initial_accumulator_value", checks.number, at_least=0)
         self._check("epsilon", checks.hyperparameter, at_least=0)
+        self._check("epsilon_in_root", checks.flag_or, default=True)
         if self.initial_accumulator_value == 0 and scalars.is_zero(self.epsilon):
             raise ValueError("`initial_accumulator_value` and `epsilon` cannot both be 0.")
 
@@ -45,13 +59,17 @@ class AdagradRule(SquaresRule):
         return Kernel("adagrad", (accumulator,), Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
-        return Coefficients(now.learning_rate, now.setting("epsilon"))
+        return Coefficients(
+            now.learning_rate, *placed(now.setting("epsilon"), self.epsilon_in_root)
+        )
 
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
     ) -> tf.Tensor:
         slots["accumulator"] += square
-        return p - c.learning_rate * g / tf.sqrt(slots["accumulator"] + c.epsilon)
+        return p - c.learning_rate * g / (
+            tf.sqrt(slots["accumulator"] + c.inner_epsilon) + c.outer_epsilon
+        )
 
 
 class Adagrad(Constructor):
@@ -65,6 +83,7 @@ class Adagrad(Constructor):
         initial_accumulator_value: float = 0.1,
         epsilon: Live = 1e-7,
         *more: Any,
+        epsilon_in_root: bool | None = None,
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())

@@ -17,6 +17,7 @@ from tf_optim._rules.base import (
     Tensors,
     Update,
     clamp,
+    corrected_root,
     lerp,
 )
 
@@ -47,6 +48,7 @@ class AdamRule(SquaresRule):
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
         clip_sigma: Clamps the g that enters `m` to this many times `sqrt(v)`. 0 is off.
         bias_correction: False leaves out the factor with the powers of t, as BERT does.
+        adaptive_epsilon: Adds epsilon to the corrected root, as the paper and PyTorch do.
     """
 
     family = "adam"
@@ -58,6 +60,7 @@ class AdamRule(SquaresRule):
     amsgrad: bool
     clip_sigma: Any
     bias_correction: bool
+    adaptive_epsilon: bool
 
     def __post_init__(self) -> None:
         self._check("beta_1", checks.hyperparameter, at_least=0, below=1)
@@ -66,6 +69,7 @@ class AdamRule(SquaresRule):
         self._check("amsgrad", checks.flag)
         self._check("clip_sigma", checks.hyperparameter, at_least=0)
         self._check("bias_correction", checks.flag)
+        self._check("adaptive_epsilon", checks.flag)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         slots = (Slot("m", signed=True), Slot("v", signed=False))
@@ -75,11 +79,13 @@ class AdamRule(SquaresRule):
 
     def coefficients(self, now: Update) -> Coefficients:
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")
-        alpha = now.learning_rate
+        alpha, epsilon = now.learning_rate, now.setting("epsilon")
         if self.bias_correction:
-            alpha = alpha * ((1 - beta_2**now.t) ** 0.5 / (1 - beta_1**now.t))
-        epsilon, clip_sigma = now.setting("epsilon"), now.setting("clip_sigma")
-        return Coefficients(alpha, 1 - beta_1, 1 - beta_2, epsilon, clip_sigma)
+            root = corrected_root(beta_2, now.t)
+            alpha = alpha * (root / (1 - beta_1**now.t))
+            if self.adaptive_epsilon:
+                epsilon = epsilon * root
+        return Coefficients(alpha, 1 - beta_1, 1 - beta_2, epsilon, now.setting("clip_sigma"))
 
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
@@ -108,6 +114,7 @@ class Adam(Constructor):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())
@@ -129,6 +136,7 @@ class AdamW(Adam):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         **options: Unpack[ArgumentsBesideDecay],
     ) -> None:
         self._construct(locals())
@@ -149,6 +157,7 @@ class LazyAdam(Adam):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())
@@ -169,6 +178,7 @@ class MultistepAdam(Adam):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())
@@ -188,6 +198,7 @@ class AdamWeightDecay(Adam):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = False,
+        adaptive_epsilon: bool = False,
         **options: Unpack[ArgumentsBesideDecay],
     ) -> None:
         self._construct(locals())
@@ -206,6 +217,7 @@ class BlocksparseAdam(Adam):
         *more: Any,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         fp16: bool = False,
         **options: Unpack[Arguments],
     ) -> None:

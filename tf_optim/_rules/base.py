@@ -256,6 +256,11 @@ def corrected_root(beta_2: Scalar, t: Scalar) -> Scalar:
     return (1 - beta_2**t) ** 0.5
 
 
+def placed(epsilon: Scalar, in_root: bool) -> tuple[Scalar, Scalar]:
+    """The epsilons a and b of `sqrt(v + a) + b`."""
+    return (epsilon, 0.0) if in_root else (0.0, epsilon)
+
+
 def clamp(x: tf.Tensor, limit: tf.Tensor) -> tf.Tensor:
     """Clamps to [-limit, limit], and lets NaN through on every device."""
     return tf.where(x > limit, limit, tf.where(x < -limit, -limit, x))

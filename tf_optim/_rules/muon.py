@@ -130,7 +130,7 @@ class AdamBesideMuon(Rule):
     state_kind = ADAM_STATE_KIND
     part = "AdamW"
 
-    _plain: ClassVar[AdamRule] = AdamRule(0.0, 0.0, 0.0, False, 0.0, True)
+    _plain: ClassVar[AdamRule] = AdamRule(0.0, 0.0, 0.0, False, 0.0, True, False)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         return self._plain.kernel(shape)

@@ -118,10 +118,3 @@ class V2Nadam(Constructor):
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())
-
-    @classmethod
-    def from_config(cls, config: Any, custom_objects: Any = None) -> Any:
-        """The stock class saves its `schedule_decay` under the key "decay"."""
-        if "decay" in config and "schedule_decay" not in config:
-            config = {**config, "decay": 0.0, "schedule_decay": config["decay"]}
-        return super().from_config(config, custom_objects)  # type: ignore[misc]

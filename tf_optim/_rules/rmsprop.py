@@ -17,13 +17,15 @@ from tf_optim._rules.base import (
     Tensors,
     Update,
     lerp,
+    placed,
 )
 
 
 class Coefficients(NamedTuple):
     learning_rate: Scalar
     one_minus_rho: Scalar
-    epsilon: Scalar
+    inner_epsilon: Scalar
+    outer_epsilon: Scalar
     momentum: Scalar
 
 
@@ -36,8 +38,8 @@ class RMSpropRule(SquaresRule):
         a = momentum * a + u
         p -= a
 
-    Epsilon is inside the root, as in Keras 3. When centered, `v` and `mean` stay float32 whatever
-    `state_dtype` is, since their difference would be lost to rounding.
+    When centered, `v` and `mean` stay float32 whatever `state_dtype` is, since their difference
+    would be lost to rounding.
 
     Args:
         rho: The decay of the mean square.
@@ -45,6 +47,8 @@ class RMSpropRule(SquaresRule):
         epsilon: Keeps the denominator from 0.
         centered: Divides by the deviation, at the cost of another slot.
         initial_mean_square: Where v starts. TensorFlow 1 starts it at 1.
+        epsilon_in_root: False divides by `sqrt(v) + epsilon`, as PyTorch does. None is as in the
+            stock class that this one replaces.
     """
 
     family = "rmsprop"
@@ -56,6 +60,7 @@ class RMSpropRule(SquaresRule):
     epsilon: Any
     centered: bool
     initial_mean_square: float
+    epsilon_in_root: bool
 
     def __post_init__(self) -> None:
         self._check("rho", checks.hyperparameter, at_least=0, at_most=1)
@@ -63,6 +68,7 @@ class RMSpropRule(SquaresRule):
         self._check("epsilon", checks.hyperparameter, above=0)
         self._check("centered", checks.flag)
         self._check("initial_mean_square", checks.number, at_least=0)
+        self._check("epsilon_in_root", checks.flag_or, default=True)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         name = "rmsprop"
@@ -85,7 +91,9 @@ class RMSpropRule(SquaresRule):
 
     def coefficients(self, now: Update) -> Coefficients:
         rho, epsilon, momentum = map(now.setting, ("rho", "epsilon", "momentum"))
-        return Coefficients(now.learning_rate, 1 - rho, epsilon, momentum)
+        return Coefficients(
+            now.learning_rate, 1 - rho, *placed(epsilon, self.epsilon_in_root), momentum
+        )
 
     def step_with(
         self, c: Coefficients, g: tf.Tensor, square: tf.Tensor, p: tf.Tensor, slots: Tensors
@@ -94,7 +102,7 @@ class RMSpropRule(SquaresRule):
         if "mean" in slots:
             mean = slots["mean"] = lerp(slots["mean"], g, c.one_minus_rho)
             variance = tf.maximum(variance - mean * mean, 0)
-        u = c.learning_rate * g / tf.sqrt(variance + c.epsilon)
+        u = c.learning_rate * g / (tf.sqrt(variance + c.inner_epsilon) + c.outer_epsilon)
         if "momentum" in slots:
             u = slots["momentum"] = c.momentum * slots["momentum"] + u
         return p - u
@@ -114,6 +122,7 @@ class RMSprop(Constructor):
         centered: bool = False,
         *more: Any,
         initial_mean_square: float = 0.0,
+        epsilon_in_root: bool | None = None,
         **options: Unpack[Arguments],
     ) -> None:
         self._construct(locals())

@@ -210,7 +210,8 @@ class OptimizerState:
     def reset(self, var_states: Sequence[VariableState] | None) -> None:
         """Starts some variables afresh, or for None everything. Gates and scales stay."""
         start = 0.0 if var_states is None else counters.NOT_STARTED
-        entries = {counters.FIRST_STEPS: start, counters.AVERAGE_STARTS: start, counters.MARKS: 0.0}
+        entries = {counters.FIRST_STEPS: start, counters.MARKS: 0.0}
+        entries[counters.AVERAGE_STARTS] = counters.NOT_STARTED
         names = []
         if var_states is None:
             var_states, names, self.finalized = self.var_states, list(self.shared), False

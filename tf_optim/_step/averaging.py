@@ -103,7 +103,7 @@ def prepare(step: "BucketStep") -> None:
     """What a few steps in a run must do before their passes."""
     passed = np.broadcast_to(step.passed, step.bucket.size)
     var_states = [v for v in step.bucket.var_states if passed[v.row]]
-    if step.config.averaging is not None and not step.config.averaging.is_ema:
+    if step.config.averaging is not None and step.config.averaging.starts_from_weights:
         starting = scalars.both(step.passed, scalars.equal(step.t[counters.AVERAGE_STARTS], 1))
         with tf.device(step.bucket.device):
             is_due = scalars.total(scalars.select(starting, 1.0, 0.0)) > 0

@@ -1,13 +1,13 @@
 """Gradients that a step accepts but that were probably not meant. Each is warned of once."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from tf_optim._state.bucket import Bucket
 from tf_optim._state.spec import StateSpec
-from tf_optim._state.state import ITERATIONS, MICRO_STEP, SKIPPED_STEPS, OptimizerState
 from tf_optim._state.stats import STREAK
 from tf_optim._step.gradients import BucketGradients
 
@@ -18,12 +18,12 @@ class GradientWarnings:
         self._dense: set[int] = set()
         self._calls, self._progress, self._is_stalled = 0, [-1], False
 
-    def call_in_stock_wrapper(self, state: OptimizerState) -> None:
+    def call_in_stock_wrapper(self, read_progress: Callable[[], list[Any]]) -> None:
         """Such a wrapper shows its optimizer no step that it skips, so only the counters tell."""
         self._calls += 1
         if self._calls % (STREAK - 1) != 1:
             return
-        progress = [*map(state.count, (ITERATIONS, SKIPPED_STEPS, MICRO_STEP))]
+        progress = read_progress()
         was_stalled, self._is_stalled = self._is_stalled, progress == self._progress
         self._progress = progress
         if self._is_stalled and not was_stalled:

@@ -15,6 +15,8 @@ from tf_optim._base import checks
 from tf_optim.distribute import _progress, _resume, _workers
 
 _FILE, _GROUP = "backup.weights.h5", "tf_optim_backup"
+_NOT_BEGUN = -1  # in place of an epoch's batches, before the callbacks have heard of it
+_STATELESS = (keras.callbacks.History, keras.callbacks.ProgbarLogger)
 
 
 class BackupAndRestore(keras.callbacks.Callback):
@@ -74,10 +76,17 @@ class BackupAndRestore(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Here every other callback is done with what came before, wherever it is in the list."""
-        self._position, (epoch, batches) = (self._position[0], batch), self._saved_at
-        is_due = isinstance(self.save_freq, int) and batch >= batches + self.save_freq
-        if self._skip is None and (self._position[0] > epoch or is_due):
+        self._position, batches = (self._position[0], batch), self._saved_at[1]
+        is_due = isinstance(self.save_freq, int) and batch >= max(batches, 0) + self.save_freq
+        later = self._callbacks[self._callbacks.index(self) + 1 :]
+        is_stale = batches == _NOT_BEGUN and not all(isinstance(c, _STATELESS) for c in later)
+        if self._skip is None and (is_stale or is_due):
             self._saved_at = self._position
+            self._save()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self._skip is None:
+            self._saved_at = epoch + 1, _NOT_BEGUN
             self._save()
 
     def on_test_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -104,15 +113,19 @@ class BackupAndRestore(keras.callbacks.Callback):
         """Tells the others of this epoch and batch. What they did before the backup is in it."""
         (epoch, batch), place = self._position, self._callbacks.index(self)
         earlier, later = self._callbacks[:place], self._callbacks[place + 1 :]
+        has_begun = self._saved_at[1] != _NOT_BEGUN
         self._skip, self._saved_at = None, self._position
         self._load()
+        if not has_begun:
+            self.model.reset_metrics()
         for callback in earlier + later:
             callback.on_epoch_begin(epoch, {})
         for callback in earlier:
             callback.on_train_batch_begin(batch, {})
         with warnings.catch_warnings():  # of a learning rate that they have set, and the rest again
             warnings.simplefilter("ignore")
-            self._load()
+            if has_begun:
+                self._load()
         for callback in later:
             callback.on_train_batch_begin(batch, {})
 

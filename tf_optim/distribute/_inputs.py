@@ -13,6 +13,16 @@ import tensorflow as tf
 from tf_optim._base import compat
 
 
+def in_order(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """TensorFlow gives each worker its own files, which loses the order of the rows."""
+    policies, options = tf.data.experimental.AutoShardPolicy, tf.data.Options()
+    is_auto = dataset.options().experimental_distribute.auto_shard_policy == policies.AUTO
+    if not is_auto or compat.is_shuffled(dataset):
+        return dataset
+    options.experimental_distribute.auto_shard_policy = policies.DATA
+    return dataset.with_options(options)
+
+
 class Dataset(compat.DistributedDataset):
     def __init__(self, stock: Any, batch_spec: Any, strategy: Any) -> None:
         self.__dict__.update(vars(stock))

@@ -26,9 +26,9 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
         self, dataset: tf.data.Dataset, options: tf.distribute.InputOptions | None = None
     ) -> Any:
         """Divides each of the dataset's batches among the replicas."""
-        distributed = super().experimental_distribute_dataset(dataset, options)
         if not (front_ends.has_keras3() and tf.executing_eagerly()):
-            return distributed
+            return super().experimental_distribute_dataset(dataset, options)
+        distributed = super().experimental_distribute_dataset(_inputs.in_order(dataset), options)
         return _inputs.Dataset(distributed, dataset.element_spec, self)
 
     def run(
@@ -51,13 +51,37 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
         with _shares.weighted(fn, model) as step, self.agreeing_on_overflow():
             logs = super().run(step, args, kwargs, options)
         self._logs = [(value, None) for value in tf.nest.flatten(logs)]
-        # The mean of the replicas' results is not the result of all their samples.
-        with self.scope():
-            whole = model.get_metrics_result() if isinstance(logs, dict) else None
-        if whole is not None and whole.keys() == logs.keys():
-            logs = tf.nest.map_structure(self._on_each_replica, whole)
-            self._logs = list(zip(tf.nest.flatten(logs), tf.nest.flatten(whole), strict=True))
+        if not isinstance(logs, dict):
+            return logs
+        whole = self._whole_logs(model, logs)
+        logs = logs | tf.nest.map_structure(self._on_each_replica, whole)
+        known = {
+            key: whole.get(key, tf.nest.map_structure(lambda _: None, logs[key])) for key in logs
+        }
+        self._logs = list(zip(tf.nest.flatten(logs), tf.nest.flatten(known), strict=True))
         return logs
+
+    def _whole_logs(self, model: Any, logs: dict[str, Any]) -> dict[str, Any]:
+        """The metrics among the logs. The mean of replicas' results is not that of all samples."""
+        with self.scope():
+            whole = model.get_metrics_result()
+        if whole.keys() == logs.keys():  # Keras then takes them for the metrics too
+            return whole
+        # A step with logs of its own may also give another value under a metric's name.
+        shared = {key: logs[key] for key in logs if key in whole and tf.is_tensor(whole[key])}
+
+        @tf.autograph.experimental.do_not_convert
+        def differences(own: dict[str, Any]) -> dict[str, Any]:
+            results = model.get_metrics_result()
+            pairs = {key: (tf.cast(own[key], results[key].dtype), results[key]) for key in own}
+            return {key: tf.reduce_sum(tf.abs(a - b)) for key, (a, b) in pairs.items()}
+
+        found = {}
+        for key, difference in super().run(differences, (shared,)).items():
+            is_metric = tf.equal(super().reduce("SUM", difference, None), 0)
+            mean = tf.cast(super().reduce("MEAN", logs[key], None), whole[key].dtype)
+            found[key] = tf.where(is_metric, whole[key], mean)
+        return found
 
     def _on_each_replica(self, value: Any) -> Any:
         return self.experimental_distribute_values_from_function(lambda _: value)

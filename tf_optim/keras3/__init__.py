@@ -1,5 +1,6 @@
 """Everything in tf_optim that depends on Keras, for Keras 3."""
 
+from tf_optim._keras.identifiers import Identifiers as _Identifiers
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -44,10 +45,16 @@ __all__ = [
     "addons",
     "callbacks",
     "constraints",
+    "deserialize",
+    "get",
     "layers",
     "schedules",
+    "serialize",
     "sparsity",
 ]
+
+_identifiers = _Identifiers("keras3")
+get, serialize, deserialize = _identifiers.get, _identifiers.serialize, _identifiers.deserialize
 
 
 @_register

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_optim._base import compat, replicas, scalars, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._keras import loss_scale
+from tf_optim._keras.identifiers import Identifiers
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.keras3._optimizer import Optimizer, register
 
@@ -141,10 +142,11 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
         """Also takes the config of Keras's wrapper, whose stock optimizer becomes ours."""
         values = dict(config)
         inner = values.pop("inner_optimizer")
-        ours = keras.saving.get_registered_object(f"tf_optim>{inner['class_name']}")
-        if ours and str(inner.get("module")).startswith("keras."):
-            return cls(ours.from_config(inner["config"], custom_objects), **values)
-        return cls(keras.saving.deserialize_keras_object(inner, custom_objects), **values)
+        is_multi = inner["class_name"] == "MultiOptimizer" and not inner.get("registered_name")
+        revive = keras.optimizers.deserialize if is_multi else Identifiers("keras3").deserialize
+        if not values.pop("dynamic", True):  # of tf_keras's wrapper
+            raise ValueError("Under Keras 3, a fixed loss scale is `loss_scale_factor`.")
+        return cls(revive(inner, custom_objects), **values)
 
 
 def _inside(optimizer: Any) -> list[Any]:

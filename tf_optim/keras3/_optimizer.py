@@ -1,6 +1,5 @@
 """The adapter for Keras 3."""
 
-import inspect
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Unpack
@@ -13,7 +12,7 @@ from tf_optim._base import compat, replicas, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._config.arguments import Arguments, LearningRate
 from tf_optim._config.options import Options
-from tf_optim._keras import arguments, config, extension_points, transformers
+from tf_optim._keras import config, extension_points
 from tf_optim._keras.base import OptimizerBase
 from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import Initial
@@ -82,11 +81,8 @@ class Optimizer(Subclassing):
             compat.Keras3Fields(self).learning_rate = learning_rate
 
     def _attach(self) -> None:
-        super()._attach()
         self._store(_untracked=tuple(compat.tracked(self)), _of_stock_wrapper=[])
-        if "_use_weight_decay" in self._overrides:
-            self._set_exclusions(decays=self._use_weight_decay)
-        self._create_scalars()  # as Keras does
+        super()._attach()
         for inner in self._sharing_iterations():
             inner._count_with(self.iterations)
 
@@ -101,17 +97,7 @@ class Optimizer(Subclassing):
         # Keras's LossScaleOptimizer clears this, which tells an optimizer that its loss is scaled.
         if name == "loss_scale_factor" and value is None and "_resolver" in vars(self):
             self._store(_in_stock_wrapper=self.loss_scale_factor is None)
-        if name == "gradient_transformers":
-            self.__dict__[name] = transformers.check(value)
-        elif isinstance(
-            inspect.getattr_static(type(self), name, None), arguments.Setting | property
-        ):
-            object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
-        else:
-            super().__setattr__(name, value)
-
-    def _own_name(self) -> str:
-        return self.name
+        super().__setattr__(name, value)
 
     def _share_learning_rate_of(self, inner: OptimizerBase) -> None:
         learning_rate = compat.Keras3Fields(inner).learning_rate
@@ -139,11 +125,6 @@ class Optimizer(Subclassing):
             )
         compat.Keras3Fields(self).track(variable)
         return variable.value
-
-    def _run_in_session(self, ops: list[tf.Operation]) -> None:
-        raise RuntimeError(
-            "Keras 3 has no sessions. Use `tf_optim.legacy` in a TensorFlow 1 graph."
-        )
 
     def _update_counter(self) -> tf.Variable:
         return compat.Keras3Fields(self).counter.value
@@ -202,23 +183,11 @@ class Optimizer(Subclassing):
             raise AttributeError("The optimizer keeps no average.")
         return [var_state.arrays.get(AVERAGE) for var_state in self._restore.state.var_states]
 
-    @tf.autograph.experimental.do_not_convert
-    def build(self, variables: Iterable[Any] = (), *, var_list: Iterable[Any] = ()) -> None:
-        """Creates the state of those that have none yet, and resolves their groups."""
-        self._build_base([*variables, *var_list])
-
-    def _build_base(self, variables: list[Any]) -> None:
-        self._add_variables(variables, may_postpone=not self._subclass_state.is_building)
-        fields, known = compat.Keras3Fields(self), self._restore.state.candidates.variables
+    def _show_variables(self, known: Sequence[Any]) -> None:
+        fields = compat.Keras3Fields(self)
         fields.trainable_variables = list(self._postponed or known)
         fields.indices = {fields.key(variable): k for k, variable in enumerate(known)}
         self.built = bool(fields.trainable_variables)
-
-    def _maybe_build(self, variables: Sequence[Any]) -> None:
-        with self._lock:
-            for _ in range(2):  # the first build after a load may be put off
-                if self._postponed or self._restore.state.unknown(variables):
-                    self.build(list(variables))
 
     @property
     def variables(self) -> list[Any]:

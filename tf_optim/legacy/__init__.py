@@ -1,8 +1,12 @@
-"""Everything in tf_optim that depends on Keras, for tf_keras. The optimizers are OptimizerV2s."""
+"""In place of tf_keras's `optimizers.legacy`. The optimizers are OptimizerV2s."""
 
 from typing import Any as _Any
 
+import tensorflow as _tf
+
+from tf_optim._base import scalars as _scalars
 from tf_optim._config import arguments as _types
+from tf_optim._keras.identifiers import Identifiers as _Identifiers
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -48,10 +52,16 @@ __all__ = [
     "addons",
     "callbacks",
     "constraints",
+    "deserialize",
+    "get",
     "layers",
     "schedules",
+    "serialize",
     "sparsity",
 ]
+
+_identifiers = _Identifiers("legacy")
+get, serialize, deserialize = _identifiers.get, _identifiers.serialize, _identifiers.deserialize
 
 # Where tf_keras has a class of the same name, ours is one, for subclasses that use its methods.
 _StockAdam: _Any = _keras.optimizers.legacy.Adam
@@ -147,7 +157,12 @@ class Muon(_muon.Muon, Optimizer): ...
 
 
 @_register
-class Nadam(_nadam.V2Nadam, Optimizer): ...
+class Nadam(_nadam.V2Nadam, Optimizer):
+    def _get_setting(self, name: str) -> _Any:
+        """The stock class shows its `schedule_decay` as `decay`."""
+        if name == "decay" and _scalars.is_zero(self._config.get(name)):
+            return _tf.constant(self._config.get("schedule_decay"))
+        return super()._get_setting(name)
 
 
 @_register

@@ -7,24 +7,27 @@ import tensorflow as tf
 
 from tf_optim._base import checks, compat, replicas, scalars
 from tf_optim._config.optimizer import OptimizerConfig
-from tf_optim._keras import optimizer
+from tf_optim._keras.stepping import read_only
 from tf_optim._rules.custom import CustomRule
 from tf_optim._state.state import LEARNING_RATE
 from tf_optim.legacy._keras import OptimizerV2, keras
+from tf_optim.legacy._tf_keras import TfKerasOptimizer
 
 
-class Hypers(optimizer.Optimizer, OptimizerV2):
-    def _plain_variable(self, name: str, initial: Any, dtype: tf.DType) -> tf.Variable:
-        fields, aggregation = compat.V2Fields(self), tf.VariableAggregation.ONLY_FIRST_REPLICA
-        variable = tf.Variable(
-            initial, False, name=f"{fields.name}/{name}", dtype=dtype, aggregation=aggregation
-        )
-        fields.track_in_session(keras, variable)
-        return variable
+class Hypers(TfKerasOptimizer, OptimizerV2):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._may_be_own(name) and name in self._adjustable:
+            object.__setattr__(self, name, value)  # the stock base would set the hyperparameter
+        elif name in compat.V2Fields(self).hypers_so_far():
+            self._set_hyper(name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def _adjustable(self) -> tuple[str, ...]:
-        return () if self._rule is CustomRule else ("decay", *self._rule.adjustable)
+        if self._rule is CustomRule or not isinstance(self._config_owner(), OptimizerV2):
+            return ()
+        return ("decay", *self._rule.adjustable)
 
     def _list_hypers(self) -> None:
         fields = compat.V2Fields(self)
@@ -48,9 +51,8 @@ class Hypers(optimizer.Optimizer, OptimizerV2):
 
     def _is_setting(self, name: str) -> bool:
         """A subclass with an update of its own may have a hyperparameter of the same name."""
-        return name in self._adjustable or (
-            name in self._config.names() and not self._python_methods
-        )
+        is_own = self._python_methods or self._may_be_own(name)
+        return name in self._adjustable or (name in self._config.names() and not is_own)
 
     def _get_setting(self, name: str) -> Any:
         if name in compat.V2Fields(self).hypers:
@@ -64,7 +66,7 @@ class Hypers(optimizer.Optimizer, OptimizerV2):
         if (
             name == LEARNING_RATE and own is not None
         ):  # a subclass gets its variable's, before `decay`
-            value = own * tf.cast(scalars.tensor(self._decay_divisor()), own.dtype)
+            value = read_only(own * tf.cast(scalars.tensor(self._decay_divisor()), own.dtype))
         elif dtype and self._is_setting(name) and scalars.is_schedule(self._config.get(name)):
             value = self._read_setting(name)
         elif name in compat.V2Fields(self).hypers or name not in self._config.names():
@@ -133,7 +135,8 @@ class Hypers(optimizer.Optimizer, OptimizerV2):
 
     def _is_special(self, name: str) -> bool:
         """Whether the kernel relies on this value, as SGD's does on a momentum of 0."""
-        other = self._config.with_setting(name, self._config.get(name) * 0.5 or 1e-3)
+        near = -1e-3 if name == "learning_rate_power" else 1e-3
+        other = self._config.with_setting(name, self._config.get(name) * 0.5 or near)
         return _kernel_name(other) != _kernel_name(self._config)
 
     def _check_hypers(self) -> None:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
 from tf_optim._config.arguments import Pairs
+from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._step.python_step import PythonStep
 from tf_optim.legacy._hypers import Hypers
 
@@ -30,7 +31,7 @@ class _V2Step(PythonStep):
         prepared = self._optimizer._prepare([variable for _, variable in pairs])
         for gradient, variable in pairs:
             # Each variable has its own learning rate, and so its own coefficients.
-            optimizer = self._optimizer._bind(learning_rate=self.learning_rate_of(variable))
+            optimizer = self._optimizer._showing(self.learning_rate_of(variable))
             key = variable.device, variable.dtype.base_dtype
             apply_state = {**prepared, key: dict(prepared.get(key, {}))} if prepared else {key: {}}
             optimizer._prepare_local(*key, apply_state)
@@ -49,8 +50,6 @@ def _taken(method: Any, apply_state: Any) -> dict[str, Any]:
 
 
 class Subclassing(Hypers):
-    _slot_aliases: dict[str, str] = {}  # our slots' names in the stock class, where they differ
-
     def _stock_variables(self) -> Sequence[Any]:
         return compat.V2Fields(self).own_variables
 
@@ -92,12 +91,9 @@ class Subclassing(Hypers):
             return False
         return True
 
-    def _stored_name(self, slot_name: str) -> str:
-        return {stock: ours for ours, stock in self._slot_aliases.items()}.get(slot_name, slot_name)
-
     @tf.autograph.experimental.do_not_convert
     def get_slot(self, var: Any, slot_name: str) -> Any:
-        """A slot as it is stored. `read_state` decodes it."""
+        """A slot as it is stored, which `read_state` decodes. A complex one comes as a tensor."""
         if compat.is_sharded(var):
             shards = [self.get_slot(shard, slot_name) for shard in var.variables]
             return compat.sharded(shards, f"{var.name}/{slot_name}")
@@ -110,7 +106,10 @@ class Subclassing(Hypers):
             raise KeyError(f"Only a variable has slots. Received: {var!r}")
         if self._has_added(var, slot_name):
             return super().get_slot(var, slot_name)
-        return self._get_state().of(var).arrays[self._stored_name(slot_name)]
+        var_state = self._get_state().of(var)
+        slot = var_state.arrays[self._stored_name(slot_name)]
+        is_pairs = var_state.spec.is_complex and tuple(slot.shape) == var_state.spec.shape
+        return views.from_pairs(tf.cast(slot, var.dtype.real_dtype)) if is_pairs else slot
 
     def _create_subclass_slots(self, variables: list[Any]) -> None:
         with self._subclass_state.building():
@@ -137,7 +136,7 @@ class Subclassing(Hypers):
         if not pairs:
             return pairs
         if self._arguments.python_step is None:
-            for transform in self.gradient_transformers:
+            for transform in self._get_setting(TRANSFORMERS):
                 pairs = list(transform(pairs))
         grads, variables = [g for g, _ in pairs], [variable for _, variable in pairs]
         if bound := options.bound("clipvalue"):

@@ -1,7 +1,8 @@
-"""TensorFlow Addons' optimizers and schedules, for tf_keras."""
+"""TensorFlow Addons' optimizers, schedules and callback, for tf_keras."""
 
 from typing import Any as _Any
 
+from tf_optim._keras.addons import checkpoint as _checkpoint
 from tf_optim._keras.addons import cyclical as _cyclical
 from tf_optim._keras.addons import multi as _multi
 from tf_optim._keras.addons import spellings as _spellings
@@ -19,6 +20,7 @@ __all__ = [
     "SWA",
     "AdaBelief",
     "AdamW",
+    "AverageModelCheckpoint",
     "CyclicalLearningRate",
     "ExponentialCyclicalLearningRate",
     "LazyAdam",
@@ -103,6 +105,10 @@ class SWA(_wrappers.SWA, _Optimizer):
 @_register
 class MovingAverage(_wrappers.MovingAverage, _Optimizer):
     __doc__ = _wrappers.MovingAverage.__doc__
+
+
+class AverageModelCheckpoint(_checkpoint.AverageModelCheckpoint, _keras.callbacks.ModelCheckpoint):
+    __doc__ = _checkpoint.AverageModelCheckpoint.__doc__
 
 
 @_register

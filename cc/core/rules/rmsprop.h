@@ -1,4 +1,4 @@
-// RMSprop, with epsilon inside the root and the learning_rate inside the momentum.
+// RMSprop, with the learning rate inside the momentum. One of the two epsilons is 0.
 #ifndef TF_OPTIM_CORE_RULES_RMSPROP_H_
 #define TF_OPTIM_CORE_RULES_RMSPROP_H_
 
@@ -16,7 +16,7 @@ struct RmsProp : Rule {
   static constexpr int kSlots = 1 + kCentered + kMomentum;
   static constexpr unsigned kSignedSlots = 0b110;
 
-  TF_OPTIM_COEFFICIENTS(learning_rate, one_minus_rho, epsilon, momentum);
+  TF_OPTIM_COEFFICIENTS(learning_rate, one_minus_rho, inner_epsilon, outer_epsilon, momentum);
 
   TF_OPTIM_INLINE void Step(float g, float& p, float* slot) const { StepWith(g, g * g, p, slot); }
 
@@ -26,7 +26,7 @@ struct RmsProp : Rule {
       slot[1] = Lerp(slot[1], g, one_minus_rho);
       variance = Max(variance - slot[1] * slot[1], 0.0f);  // rounding can make it negative
     }
-    float u = learning_rate * g / sqrtf(variance + epsilon);
+    float u = learning_rate * g / (sqrtf(variance + inner_epsilon) + outer_epsilon);
     if (kMomentum) u = slot[kSlots - 1] = momentum * slot[kSlots - 1] + u;
     p -= u;
   }

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
-from tf_optim._base import scalars, views
+from tf_optim._base import scalars, spelling, views
 from tf_optim._config import options as shared
 from tf_optim._config.grouping import Group, Match
 from tf_optim._keras import config
@@ -55,6 +55,18 @@ class MultiOptimizer(Addon):
 
     def _start_stock_base(self, learning_rate: Any, values: Mapping[str, Any]) -> None:
         super()._start_stock_base(_no_learning_rate, values)
+
+    def _add_variables(self, variables: Sequence[Any], *args: Any, **kwargs: Any) -> None:
+        state = self._restore.state
+        count = len(state.var_states)
+        super()._add_variables(variables, *args, **kwargs)
+        specs = [var_state.spec for var_state in state.var_states[count:]]
+        if paths := [spec.path for spec in specs if spec.config.rule.only_groups]:
+            warnings.warn(
+                f"{spelling.listing(paths, 5)} belong to none of the MultiOptimizer's layers, so "
+                "they are not trained. Freezing their layers would also save their gradients.",
+                stacklevel=2,
+            )
 
     def _check_options(self, options: shared.Options) -> None:
         super()._check_options(options)

@@ -16,10 +16,11 @@ _OUTPUT_INDEX = re.compile(r"(?<!\(\?):0(?=$|[$|)])")  # which ends a name, and 
 
 
 def registering(keras: Any) -> Callable[[_Class], _Class]:
-    """A decorator. Two of these classes have the names of others of ours."""
+    """A decorator. A class also answers to its name in Addons' files, unless Addons' own does."""
 
     def register(cls: _Class) -> _Class:
         keras.utils.register_keras_serializable("tf_optim", NAMESPACE + cls.__name__)(cls)
+        keras.utils.get_custom_objects().setdefault(f"Addons>{cls.__name__}", cls)
         return cls
 
     return register
@@ -31,8 +32,8 @@ class Addon(Optimizer):
     _namespace: ClassVar[str] = NAMESPACE
     _trailing: ClassVar[Any] = ()
 
-    def _with_old_spellings(self, given: dict[str, Any]) -> dict[str, Any]:
-        options = given["options"] = dict(given["options"])
+    def _as_in_family(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = given["options"]
         if "lr" in options:
             given["learning_rate"] = options.pop("lr")
         if given.get("epsilon", True) is None or scalars.is_zero(given.get("epsilon")):

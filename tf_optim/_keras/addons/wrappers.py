@@ -63,8 +63,6 @@ class Wrapper(Addon):
     def _attach(self) -> None:
         self._share_learning_rate_of(self._optimizer)
         self._store(_hyper_variables=self._optimizer._hyper_variables)
-        for name in config.FUNCTIONS:
-            vars(self).pop(name, None)
         super()._attach()
 
     def _take_over(self, inner: Optimizer) -> None:
@@ -122,8 +120,7 @@ class Wrapper(Addon):
         return [name for name in super().__dir__() if name != "_optimizer"]
 
     def _is_inner_attribute(self, name: str) -> bool:
-        names = "gradient_transformers", *self._only_here, *checks.field_names(self._rule)
-        return "_resolver" in vars(self) and name in names
+        return "_resolver" in vars(self) and name in checks.field_names(self._rule)
 
     def __getattr__(self, name: str) -> Any:
         """Which rule's settings it has depends on the optimizer inside."""
@@ -144,6 +141,8 @@ class Wrapper(Addon):
     @learning_rate.setter
     def learning_rate(self, value: Any) -> None:
         setattr(self._optimizer, LEARNING_RATE, value)
+
+    lr = learning_rate
 
     def _has_functions(self, name: str) -> bool:
         return self._optimizer._has_functions(name)
@@ -188,13 +187,10 @@ def _hand_on(inner: Any, name: str, value: Any) -> None:
     if name in config.FUNCTIONS:
         is_taken = inner._has_functions(name)
     else:
-        is_taken = name in inner._config.options.off_default() and inner._config.get(name) != value
+        is_taken = name in inner._config.options.in_use() and inner._config.get(name) != value
     if is_taken:
         raise ValueError(f"Both the wrapper and the optimizer inside have `{name}`. Give only one.")
-    if name in config.FUNCTIONS:
-        setattr(inner, name, value)
-    else:
-        inner._set_setting(name, value)
+    inner._set_setting(name, value)
 
 
 class Lookahead(Wrapper):

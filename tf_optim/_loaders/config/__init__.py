@@ -8,9 +8,8 @@ from typing import Any
 
 from tf_optim._base import checks, front_ends
 from tf_optim._config.grouping import Group, layerwise_decay
-from tf_optim._keras import config
-from tf_optim._keras.addons import inner
-from tf_optim._loaders.config import files, limits, scalars, schedules, sections
+from tf_optim._keras import config, identifiers
+from tf_optim._loaders.config import files, limits, saved, scalars, schedules, sections
 from tf_optim._step.loss_scale import Policy
 
 _VERSION = 1
@@ -36,12 +35,13 @@ def load_config(
         layerwise_decay: {matches: [embedding, block_0/, block_1/], rate: 0.8}
         loss_scale: dynamic
 
-    A config is only data: it cannot import or run anything.
+    It also takes what Keras, Addons or Hugging Face saved of an optimizer: its `get_config()`, or
+    that with its `class_name`. A config is only data: it cannot import or run anything.
 
     Args:
         source: A path or a dict. A file that ends in
             ".json" is read as JSON, and any other as YAML.
-        front_end: "keras3" or "legacy". None follows `tf.keras`.
+        front_end: "keras3", "keras2" or "legacy". None follows `tf.keras`.
         **overrides: Each adds a top-level key, or replaces it whole: `learning_rate=3e-4`.
 
     Returns:
@@ -57,7 +57,19 @@ def load_config(
     place = "config" if isinstance(source, Mapping) else os.fsdecode(source)
     with sections.located(place + " with its overrides" * bool(overrides)):
         tree = source if isinstance(source, Mapping) else files.read(os.path.expanduser(place))
+        if isinstance(tree, Mapping):
+            limits.Budget().spend(_without_resolved(tree))
+            tree = saved.as_written(scalars.typed(tree), identifiers.classes(package))
         return _build(package, sections.mapping(tree or {}) | overrides if overrides else tree)
+
+
+def _without_resolved(tree: Any) -> Any:
+    """That part is not for people to write, and may be long."""
+    if not isinstance(tree, Mapping):
+        return tree
+    nested = ("config", "inner_optimizer")
+    own = {key: value for key, value in tree.items() if key != "resolved"}
+    return own | {key: _without_resolved(own[key]) for key in nested if key in own}
 
 
 def _build(package: types.ModuleType, tree: Any) -> Any:
@@ -87,11 +99,16 @@ def _optimizer(
         if isinstance(section.get("optimizer"), Mapping):  # a wrapper's `get_config`
             section[_INNER] = section.pop("optimizer")
         section.setdefault("optimizer", resolved["class"])
-    cls: Any = sections.pop_class(section, "optimizer", inner.classes(package))
+    cls: Any = sections.pop_class(section, "optimizer", identifiers.classes(package))
     parameters = sections.parameters(cls)
     wraps = "optimizer" in parameters
     # A file cannot hold functions, or layers.
     known = [n for n in parameters if n not in (*config.FUNCTIONS, "optimizers_and_layers")]
+    if "weight_decay_rate" in section and "weight_decay_rate" not in known:
+        raise ValueError(
+            "`weight_decay_rate` is `weight_decay` here. Hugging Face's AdamWeightDecay is our "
+            "AdamW, and that of BERT and Mesh, with no bias correction, our AdamWeightDecay."
+        )
     sections.check_keys(section, [*known, *own_keys, *[_INNER] * wraps])
     if not isinstance(section.get("name"), str | None):
         raise ValueError(f"`name` must be text. Received: {section['name']!r}")

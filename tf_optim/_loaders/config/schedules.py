@@ -1,11 +1,10 @@
 """The schedules that a config may name. The list is fixed, so that a config can import nothing."""
 
-import importlib
 import types
 from typing import Any
 
-from tf_optim._base import checks, front_ends
-from tf_optim._keras import schedules
+from tf_optim._base import checks
+from tf_optim._keras import identifiers, schedules
 from tf_optim._loaders.config import sections
 
 _STOCK = (
@@ -33,17 +32,17 @@ _STOCK_CHECKS: dict[str, Any] = {
 
 
 def build(package: types.ModuleType, value: Any) -> Any:
-    is_legacy = package.__name__.endswith("legacy")
-    keras = importlib.import_module(front_ends.legacy_package() if is_legacy else "keras")
-    classes = {name: getattr(keras.optimizers.schedules, name) for name in _STOCK}
-    classes["FactorSchedule"] = package.schedules.FactorSchedule
+    classes = {n: getattr(package.schedules, n) for n in (*_STOCK, "FactorSchedule", "WarmUp")}
     classes |= {name: getattr(package.addons, name) for name in _CYCLICAL}
     section = sections.mapping(value)
     if "class_name" in section and "config" in section:  # as Keras serializes one
-        name = str(section["class_name"]).removeprefix("tf_optim>").removeprefix("addons.")
+        name = identifiers.plain_name(str(section["class_name"])).removeprefix("addons.")
         section = {"schedule": name, **sections.mapping(section.get("config"))}
     cls = sections.pop_class(section, "schedule", classes)
     arguments = sections.arguments_for(cls, section)
+    if "decay_schedule_fn" in arguments:
+        with sections.located("decay_schedule_fn"):
+            arguments["decay_schedule_fn"] = build(package, arguments["decay_schedule_fn"])
     return cls(**(_checked(arguments) if cls.__name__ in _STOCK else arguments))
 
 

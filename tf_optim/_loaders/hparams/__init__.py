@@ -31,7 +31,7 @@ def from_hparams(
         learning_rate: A number or a schedule. None is the schedule that `hparams` describes.
         hparams: A mapping, or an object with attributes. Missing `optimizer_*` hparams have
             tensor2tensor's defaults, and without `clip_grad_norm` nothing is clipped.
-        front_end: "keras3" or "legacy". None follows `tf.keras`.
+        front_end: "keras3", "keras2" or "legacy". None follows `tf.keras`.
         **options: Arguments of the optimizer's class, which take precedence over `hparams`.
 
     Returns:

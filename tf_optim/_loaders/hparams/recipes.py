@@ -131,9 +131,11 @@ RECIPES = {
         "Adafactor", _ADAFACTOR, {"relative_step": False}, _adafactor_decay
     ),
     "sgd": OptimizerConfig("SGD", {}, _LAZY),
-    "adagrad": OptimizerConfig("Adagrad", {}, _LAZY | {"epsilon": 0.0}),
+    "adagrad": OptimizerConfig("Adagrad", {}, _LAZY | {"epsilon": 0.0, "epsilon_in_root": True}),
     "rms_prop": OptimizerConfig(
-        "RMSprop", {}, _LAZY | {"epsilon": 1e-10, "initial_mean_square": 1.0}
+        "RMSprop",
+        {},
+        _LAZY | {"epsilon": 1e-10, "initial_mean_square": 1.0, "epsilon_in_root": True},
     ),
     "ftrl": OptimizerConfig("Ftrl", {}, _LAZY),
 }

@@ -74,6 +74,7 @@ class LazyAdam(adam.LazyAdam):
         *,
         clip_sigma: Live = 0.0,
         bias_correction: bool = True,
+        adaptive_epsilon: bool = False,
         weight_decay: Live | None = None,
         **options: Unpack[AddonsArguments],
     ) -> None:

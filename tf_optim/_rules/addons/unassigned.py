@@ -1,11 +1,11 @@
 """The place of the rule in Addons' MultiOptimizer, whose groups each bring their own."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tf_optim._base.scalars import Scalar
 from tf_optim._rules.base import Kernel, Rule, Tensors, Update
 from tf_optim._rules.sgd import Plain
 
@@ -13,7 +13,8 @@ from tf_optim._rules.sgd import Plain
 @dataclasses.dataclass(frozen=True)
 class UnassignedRule(Rule):
     """Each optimizer gives its layers their rule, LR, decay, state format and clipping. A global
-    norm there covers those layers alone. A variable in no set, or in two, is an error.
+    norm there covers those layers alone. A variable in no set is not trained, with a warning, and
+    one in two sets is an error.
 
     Args:
         optimizers_and_layers: Pairs of an optimizer and a layer, a model or a list of layers. A
@@ -26,17 +27,14 @@ class UnassignedRule(Rule):
     family = "multi"
     only_groups = True
 
-    def for_variable(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
-        raise ValueError(
-            f"Variable '{path}' belongs to none of the MultiOptimizer's layers. Give it an "
-            "optimizer, or set `trainable = False` on its layer."
-        )
-
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
-        return Kernel("", (), Plain._fields)
+        return Kernel("sgd", (), Plain._fields)
+
+    def scheduled_lr(self, learning_rate: Scalar, number: Scalar, setting: Any) -> Scalar:
+        return 0.0
 
     def coefficients(self, now: Update) -> Plain:
         return Plain(now.learning_rate)
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
-        raise NotImplementedError("`serving` gives this rule to no variable.")
+        return p

@@ -1,0 +1,75 @@
+"""Finds a front end's optimizer by its name or its config, as `keras.optimizers` does."""
+
+import operator
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tf_optim._base import front_ends, spelling
+from tf_optim._keras import stock
+from tf_optim._keras.optimizer import Optimizer
+
+
+def classes(package: Any) -> dict[str, Any]:
+    """A front end's optimizers. Addons' need their prefix only where another has the same name."""
+    names = [*package.__all__, *(f"addons.{name}" for name in package.addons.__all__)]
+    public = {name: operator.attrgetter(name)(package) for name in names if name != "Optimizer"}
+    found = {n: c for n, c in public.items() if isinstance(c, type) and issubclass(c, Optimizer)}
+    taken = set(map(str.lower, found))
+    return found | {c.__name__: c for c in found.values() if c.__name__.lower() not in taken}
+
+
+def plain_name(saved: str) -> str:
+    """A class's name within a front end, from the one that it was registered or saved under."""
+    name = re.sub(r"^(Custom>|tf_optim>(keras2\.)?|experimental)", "", saved)
+    return re.sub(r"^Addons>", "addons.", name)
+
+
+def is_loss_scaler(name: str) -> bool:
+    return plain_name(name).lower().startswith("lossscaleoptimizer")
+
+
+class Identifiers:
+    def __init__(self, front_end: str) -> None:
+        self._front_end = front_end
+
+    @property
+    def _package(self) -> Any:
+        return front_ends.named(self._front_end)
+
+    def get(self, identifier: Any) -> Any:
+        """The tf_optim optimizer for a name or a config. An optimizer is returned as it is."""
+        if isinstance(identifier, str):
+            return self._class_named(identifier, None)()
+        if isinstance(identifier, Mapping):
+            return self.deserialize(identifier)
+        return self._package.Optimizer._keras.optimizers.get(identifier)
+
+    def serialize(self, optimizer: Any) -> Any:
+        """An optimizer's class and config, as a dict that `deserialize` takes."""
+        return self._package.Optimizer._keras.optimizers.serialize(optimizer)
+
+    def deserialize(self, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
+        """Creates an optimizer from its class and config. A stock class gives way to ours."""
+        if not (isinstance(config, Mapping) and {"class_name", "config"} <= config.keys()):
+            raise ValueError(
+                f'Expected a dict with "class_name" and "config". Got: {config!r:.200}'
+            )
+        name, values = config["class_name"], dict(config["config"])
+        if "weight_decay_rate" in values and plain_name(name) == "AdamWeightDecay":
+            values["weight_decay"], name = (
+                values.pop("weight_decay_rate"),
+                "AdamW",
+            )  # Hugging Face's
+        elif name not in (custom_objects or ()):
+            name = config.get("registered_name") or name
+        return self._class_named(name, custom_objects).from_config(values, custom_objects)
+
+    def _class_named(self, name: str, custom_objects: Any) -> Any:
+        found = self._package.Optimizer._registered_object(name, custom_objects)
+        if found is not None and not stock.is_stock(found):
+            return found
+        if is_loss_scaler(name):
+            return self._package.LossScaleOptimizer
+        known = classes(self._package)
+        return known[spelling.find("optimizer", plain_name(name), known)]
