@@ -37,6 +37,7 @@ setup(
         "test": [
             "nvidia-cuda-nvrtc-cu12",
             "pybind11",
+            "jedi",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",

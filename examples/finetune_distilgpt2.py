@@ -12,6 +12,13 @@ A run that is stopped and resumed prints the same digest of its weights as an un
 
     python examples/finetune_distilgpt2.py --checkpoint run.weights.h5 --stop-at 20
     python examples/finetune_distilgpt2.py --checkpoint run.weights.h5
+
+`--lora` trains only low-rank adapters of the attention's queries and values. Keras merges those
+into their kernels in its own files, so only a `tf.train.Checkpoint` resumes exactly. A name that
+does not end in `.weights.h5` is the prefix of one:
+
+    python examples/finetune_distilgpt2.py --lora 4 --checkpoint lora --stop-at 20
+    python examples/finetune_distilgpt2.py --lora 4 --checkpoint lora --export lora_export
 """
 
 import argparse
@@ -44,16 +51,15 @@ SETTINGS: dict[str, Any] = {
 }
 
 
-def make_optimizer(backbone: Any, layer_decay: float, state_dtype: str) -> Any:
-    depths = [
-        [backbone.token_embedding, backbone.position_embedding],
-        *backbone.transformer_layers,
-        backbone.layer_norm,
-    ]
-    # Attention biases have rank 2, so biases and norms are chosen by name and not by rank.
-    no_decay = tf_optim.Group(r"/(bias|gamma|beta)$", weight_decay=0.0)
-    groups = [no_decay, *tf_optim.layerwise_decay(depths, layer_decay)]
-    return tf_optim.AdamW(**SETTINGS, groups=groups, state_dtype=state_dtype)
+def make_optimizer(model: Any, args: argparse.Namespace) -> Any:
+    if args.lora:
+        return tf_optim.AdamW(**SETTINGS | {"learning_rate": 2e-3}, state_dtype=args.state_dtype)
+    return tf_optim.AdamW(
+        **SETTINGS,
+        groups=tf_optim.layerwise_decay(model, args.layer_decay),
+        exclude_from_weight_decay=tf_optim.norms_and_biases(model),
+        state_dtype=args.state_dtype,
+    )
 
 
 def make_stock_optimizer() -> Any:
@@ -88,6 +94,28 @@ class Recorder(keras.callbacks.Callback):
         self.seconds.append(time.perf_counter() - self._started)
 
 
+def is_keras_file(path: pathlib.Path) -> bool:
+    return path.name.endswith(".weights.h5")
+
+
+def exists(path: pathlib.Path) -> bool:
+    return (path if is_keras_file(path) else pathlib.Path(f"{path}.index")).exists()
+
+
+def save(model: Any, path: pathlib.Path) -> None:
+    if is_keras_file(path):
+        model.save_weights(path)
+    else:
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).write(str(path))
+
+
+def load(model: Any, path: pathlib.Path) -> None:
+    if is_keras_file(path):
+        model.load_weights(path)
+    else:
+        tf.train.Checkpoint(model=model, optimizer=model.optimizer).read(str(path)).expect_partial()
+
+
 class SaveAndExit(keras.callbacks.Callback):
     """Saves within `fit`, whose end would put the average in place of the training weights."""
 
@@ -97,16 +125,16 @@ class SaveAndExit(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if int(self.model.optimizer.iterations) == self._step:
-            self.model.save_weights(self._path)
+            save(self.model, self._path)
             print(f"\nSaved step {self._step} to {self._path}")
             raise SystemExit
 
 
-def unfreeze(model: Any, optimizer: Any, head_only: bool) -> None:
+def unfreeze(model: Any, optimizer: Any, head_only: bool | None) -> None:
+    """None leaves the layers as they are."""
     backbone = model.backbone
-    for layer in (backbone.token_embedding, backbone.position_embedding):
-        layer.trainable = not head_only
-    for layer in backbone.transformer_layers[:-1]:
+    base = backbone.token_embedding, backbone.position_embedding, *backbone.transformer_layers[:-1]
+    for layer in base if head_only is not None else ():
         layer.trainable = not head_only
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer=optimizer, loss=loss, weighted_metrics=[])
@@ -117,17 +145,20 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=30, help="of which a third train the head")
     parser.add_argument("--layer-decay", type=float, default=0.8, help="1 turns it off")
     parser.add_argument("--state-dtype", default="float32", choices=["float32", "bfloat16", "int8"])
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only adapters of this rank")
     parser.add_argument("--stock", action="store_true", help="use Keras's AdamW")
     parser.add_argument("--export", type=pathlib.Path, help="a new folder for the SavedModel")
     parser.add_argument("--report", type=pathlib.Path, help="a file for times and losses, as JSON")
-    parser.add_argument("--checkpoint", type=pathlib.Path, help="a .weights.h5 to resume from")
+    parser.add_argument("--checkpoint", type=pathlib.Path, help="a .weights.h5, or a prefix")
     parser.add_argument("--stop-at", type=int, help="save the checkpoint at this step, and exit")
     args = parser.parse_args()
-    if args.checkpoint and (args.stock or not args.checkpoint.name.endswith(".weights.h5")):
-        parser.error("--checkpoint must end in .weights.h5, and does not go with --stock")
+    if args.stock and (args.checkpoint or args.lora):
+        parser.error("--stock goes with neither --checkpoint nor --lora")
+    if args.lora is not None and args.lora < 1:
+        parser.error("--lora must be at least 1")
     if args.stop_at is not None and not (args.checkpoint and 0 < args.stop_at < args.steps):
         parser.error("--stop-at must be between 0 and --steps, and needs --checkpoint")
-    if args.checkpoint and args.stop_at is None and not args.checkpoint.exists():
+    if args.checkpoint and args.stop_at is None and not exists(args.checkpoint):
         parser.error(f"'{args.checkpoint}' does not exist")
     if args.stock and (args.layer_decay != 1 or args.state_dtype != "float32"):
         parser.error("Keras's AdamW needs --layer-decay 1 and float32 state")
@@ -140,19 +171,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     args = parse_arguments()
+    keras.utils.set_random_seed(0)  # of the adapters
     # Keras does not save the seeds of dropout, so a run that has any cannot resume exactly.
     backbone = keras_hub.models.GPT2Backbone.from_preset(f"hf://{MODEL}", dropout=0.0)
     model = keras_hub.models.GPT2CausalLM(backbone, preprocessor=None)
-    optimizer, done = make_optimizer(backbone, args.layer_decay, args.state_dtype), 0
-    if args.checkpoint and args.checkpoint.exists():
-        unfreeze(model, optimizer, head_only=False)
-        model.load_weights(args.checkpoint)
+    stages: list[tuple[int, bool | None]] = [(args.steps // 3, True), (args.steps, False)]
+    if args.lora:
+        backbone.enable_lora(args.lora)
+        stages = [(args.steps, None)]
+    optimizer, done = make_optimizer(model, args), 0
+    if args.checkpoint and exists(args.checkpoint):
+        unfreeze(model, optimizer, head_only=stages[-1][1])
+        load(model, args.checkpoint)
         done = int(optimizer.iterations)
 
     inputs, targets = make_batches(args.steps)
     recorder = Recorder()
     stop = [SaveAndExit(args.checkpoint, args.stop_at)] if args.stop_at else []
-    for end, head_only in ((args.steps // 3, True), (args.steps, False)):
+    for end, head_only in stages:
         if done < end:
             # Keras's optimizers take no new variables, so each stage needs its own.
             unfreeze(model, make_stock_optimizer() if args.stock else optimizer, head_only)

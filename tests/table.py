@@ -75,7 +75,9 @@ STEP_OPTIONS = {
 
 
 def options_for(name, **others):
-    return STEP_OPTIONS | OPTIMIZERS[name] | others
+    flattened = [{"match": "kernel", "fan_in_axes": (0, 1)}] if name == "Muon" else []
+    groups = {"groups": STEP_OPTIONS["groups"] + flattened}
+    return STEP_OPTIONS | groups | OPTIMIZERS[name] | others
 
 
 def weights():

@@ -7,7 +7,8 @@ import wrapt
 
 from tf_optim._backends.native import library as _library
 from tf_optim._base import front_ends as _front_ends
-from tf_optim._config.grouping import Group, layerwise_decay
+from tf_optim._config.grouping import Group
+from tf_optim._config.recipes import layerwise_decay, muon_groups, norms_and_biases
 
 if TYPE_CHECKING:
     from tf_optim import distribute
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from tf_optim import keras3 as keras3
     from tf_optim import legacy as legacy
     from tf_optim._config.formats import QuantizeSpec
+    from tf_optim._keras.batch_norm import update_bn
     from tf_optim._loaders.config import load_config
     from tf_optim._loaders.from_keras import from_keras
     from tf_optim._loaders.hparams import from_hparams
@@ -91,10 +93,13 @@ __all__ = [
     "layers",
     "layerwise_decay",
     "load_config",
+    "muon_groups",
+    "norms_and_biases",
     "quantize",
     "schedules",
     "serialize",
     "sparsity",
+    "update_bn",
 ]
 
 _DEFINED_IN = {
@@ -105,6 +110,7 @@ _DEFINED_IN = {
     "from_keras": "_loaders.from_keras",
     "load_config": "_loaders.config",
     "quantize": "_quantization.quantizer",
+    "update_bn": "_keras.batch_norm",
 }
 
 

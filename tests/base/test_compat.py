@@ -132,15 +132,6 @@ def test_a_hook_runs_before_each_call():
     assert float(double(tf.ones([]))) == 2 and len(calls) == count + 1 > 1
 
 
-def test_what_a_stock_optimizer_holds(keras):
-    schedule = keras.optimizers.schedules.CosineDecay(1.0, 2)
-    for family in filter(
-        None, (keras.optimizers, hasattr(keras, "dtensor") and keras.optimizers.legacy)
-    ):
-        optimizer = family.SGD(schedule)
-        assert compat.learning_rate_as_given(optimizer) is schedule
-
-
 def test_a_handle_is_captured_at_each_call():
     current = [tf.Variable(1.0)]
 
@@ -246,7 +237,9 @@ def test_layers_and_callbacks(keras, front):
     inner = keras.layers.Dense(1, activity_regularizer="l2")
     inputs = keras.Input((2,))
     model = keras.Model(inputs, keras.Sequential([inner])(inputs))
-    assert inner in compat.sublayers(model)
+    assert inner in compat.sublayers(model) and inner not in compat.child_layers(model)
+    inner.trainable = False
+    assert len(compat.own_parameters(inner)) == 2 and not compat.own_parameters(model)
     assert compat.is_functional(model) and not compat.is_functional(inner)
     if front != "keras3":
         wrapper, callback = keras.layers.Layer(), keras.callbacks.Callback()

@@ -294,9 +294,9 @@ def muon(
     orthogonalize=None,
     fan_in_axes=None,
 ):
-    """It guesses no roles beyond "embedding" and "bias", and takes all but the last axis as in."""
+    """Of the guesses from names, it has only "embedding" and "bias"."""
     if orthogonalize is None:
-        orthogonalize = not re.search("embedding|bias", step.path)
+        orthogonalize = fan_in_axes or (p.ndim == 2 and not re.search("embedding|bias", step.path))
     if p.ndim < 2 or not orthogonalize:
         decay = (adam_weight_decay or 0.0) if step.group_decay is None else step.group_decay
         own = dataclasses.replace(step, scale=step.scale * adam_lr_ratio)

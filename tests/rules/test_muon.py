@@ -22,7 +22,9 @@ from tf_optim import Group
 
 def updates_in(optimizer):
     """The summary's column, by the last two parts of each path."""
-    header, *rows, _ = (re.split("  +", line) for line in optimizer.summary(len).splitlines())
+    header, *rows, _ = (
+        re.split("  +", line) for line in optimizer.summary(len, per_variable=True).splitlines()
+    )
     column = header.index("Update")
     return {"/".join(row[0].split("/")[-2:]): row[column] for row in rows if len(row) > 1}
 
@@ -32,7 +34,7 @@ def mixed_model(keras):
     x = layers.Embedding(20, 12, name="tokens")(ids)
     x = layers.MultiHeadAttention(2, 5, name="attention")(x, x)
     x = layers.LayerNormalization([1, 2], name="norm")(x)
-    x = layers.Conv1D(8, 3, name="line")(x)
+    x = layers.Conv1D(8, 3, name="conv")(x)
     x = layers.GRU(4, return_sequences=True)(x)
     x = layers.Conv2D(5, 3, padding="same", name="plane")(layers.Reshape((2, 2, 4))(x))
     x = layers.DepthwiseConv2D(2, padding="same", name="apart")(x)
@@ -40,22 +42,34 @@ def mixed_model(keras):
     return keras.Model(ids, layers.Dense(2, name="head")(layers.Flatten()(x)))
 
 
-def test_variables_are_routed_by_their_roles(front_end, keras):
-    optimizer = front_end.Muon(exclude_layers=["head"])
-    optimizer.build(mixed_model(keras).trainable_variables)
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("by_layers", [False, True])
+def test_variables_are_routed_by_their_roles(front_end, keras, by_layers):
+    model = mixed_model(keras)
+    groups = tf_optim.muon_groups(model) if by_layers else []
+    optimizer = front_end.Muon(exclude_layers=["^head/"], groups=groups)
+    optimizer.build(model.trainable_variables)
     updates = updates_in(optimizer)
     assert {path: text for path, text in updates.items() if text != "AdamW"} == {
         "query/kernel": "Muon, 12 x 10",
         "key/kernel": "Muon, 12 x 10",
         "value/kernel": "Muon, 12 x 10",
         "attention_output/kernel": "Muon, 10 x 12",
-        "line/kernel": "Muon, 36 x 8",
+        "conv/kernel": "Muon, 36 x 8",
         "gru_cell/kernel": "Muon, 8 x 12",
         "gru_cell/recurrent_kernel": "Muon, 4 x 12",
         "plane/kernel": "Muon, 36 x 5",
         "up/kernel": "Muon, 12 x 5",
     }
     assert {"query/bias", "norm/gamma", "gru_cell/bias", "tokens/embeddings"} < updates.keys()
+
+
+def test_what_is_not_surely_a_linear_map_gets_adamw():
+    shapes = {"cls_token": (1, 1, 8), "pos_embed": (1, 5, 8), "block/kernel": (1, 1, 1, 8)}
+    shapes |= {"query/kernel": (2, 8, 4), "experts/gate": (3, 8, 16), "mix/kernel": (3, 8, 16)}
+    assert set(updates_in(Run("Muon", draw(0, shapes), "legacy").build().optimizer).values()) == {
+        "AdamW"
+    }
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -109,11 +123,11 @@ def test_a_gradient_of_any_scale_gives_a_finite_step(scale):
 def test_from_keras_restarts_only_what_it_routes_otherwise():
     import keras
 
-    shapes = {"kernel": (5, 4), "conv": (2, 3, 4), "bias": (2, 3)}
+    shapes = {"kernel": (5, 4), "pointwise_kernel": (2, 3, 4), "bias": (2, 3)}
     run = Run("Muon", draw(0, shapes))
     run.optimizer = stock = keras.optimizers.Muon()
     run.step(draw(1, shapes.values()))
-    with pytest.warns(UserWarning, match=r"routes \['conv', 'bias'\] otherwise"):
+    with pytest.warns(UserWarning, match=r"routes \['pointwise_kernel', 'bias'\] otherwise"):
         ours = tf_optim.from_keras(stock)
     kernel, conv, bias = map(ours.read_state, run.variables)
     np.testing.assert_array_equal(kernel["momentum"], stock.momentums[0].numpy())

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_optim
 from tests import training
-from tests.harness import bits, changed, state_of
+from tests.harness import bits, changed, state_of, stock_family
 from tf_optim._tools.range_test import RangeTest
 
 IDS, TARGETS = training.make_data(4)
@@ -23,15 +23,15 @@ def test_the_losses_are_those_of_gradient_descent_at_the_rates(front_end, keras,
     optimizer = front_end.SGD(1e-3, warmup_steps=500, gradient_accumulation_steps=2)
     model.compile(optimizer, "mse", steps_per_execution=3)
     x, y = np.ones((6, 1)), np.zeros((6, 1))
-    found = find(model, x, y, batch_size=2, steps=40, end=1e3, verbose=True)
+    found = find(model, x, y, batch_size=2, start=1e-3, steps=40, end=1e3, verbose=True)
 
     rates = np.geomspace(1e-3, 1e3, 40)[: len(found.rates)]
     assert 1 < rates[-1] < 1e3 and found.rates == pytest.approx(rates)
     expected = np.cumprod([1, *(1 - 2 * rates[:-1])]) ** 2
     np.testing.assert_allclose(found.losses, expected, rtol=2e-4)
-    assert found.smoothed[-1] > 5 * min(found.smoothed) > found.smoothed[-2]
+    assert found.has_diverged and not RangeTest(rates[:-1], found.losses[:-1]).has_diverged
     assert 0.05 < found.suggestion < 1
-    assert f"Suggested rate: {found.suggestion:.2g}" in capsys.readouterr().out
+    assert f"Suggested learning rate: {found.suggestion:.2g}" in capsys.readouterr().out
     found.plot(tmp_path / "rates.png")
     assert (tmp_path / "rates.png").read_bytes().startswith(b"\x89PNG")
     assert (layer.kernel.numpy().item(), optimizer.warmup_steps) == (1, 500)
@@ -100,17 +100,62 @@ def test_data_of_each_kind_on_two_replicas(front_end, keras, mirrored_strategy):
     assert len(found.rates) == 7 and found.suggestion is None
 
 
+def test_the_suggestion_comes_before_a_spike_and_noise_gives_none():
+    rates, noise = np.geomspace(1e-7, 10, 100), np.random.default_rng(0).normal(0, 0.02, 100)
+    falling = 1 + 1 / (1 + rates / 1e-3) + noise
+    recovery = np.where(rates > 0.1, 0.5 + 4 * (0.1 / rates) ** 2, falling)
+    assert 2e-3 < RangeTest(list(rates), list(recovery)).suggestion < 1e-2
+    for losses in (1 + noise, 1 + noise + rates, np.ones(100)):
+        assert RangeTest(list(rates), list(losses)).suggestion is None
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_one_of_two_optimizers_is_tested_and_both_are_left_alone(front, front_end, keras, stock):
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.parts = [training.make_model(keras), training.make_model(keras)]
+            self.first = front_end.SGD(0.01, 0.5)
+            self.others = {"second": (stock_family(front) if stock else front_end).Adam(0.01)}
+
+        def call(self, ids):
+            return self.parts[0](ids) + self.parts[1](ids)
+
+        def train_step(self, data):
+            pairs = zip(self.parts, (self.first, self.others["second"]), strict=True)
+            losses = [training.train_step(part, optimizer, *data) for part, optimizer in pairs]
+            return dict(zip(("first_loss", "second_loss"), losses, strict=True))
+
+    model = Pair()
+    model(IDS), model.compile()
+    training.fit(model)
+    held = [*model.weights, *state_of(model.first), *state_of(model.others["second"])]
+    before = bits(held)
+    found = find(model, optimizer=model.first, monitor="first_loss", start=1e-4, end=0.1)
+    assert found.suggestion and not changed(before, bits(held))
+    with pytest.raises(ValueError, match=r"`monitor` is 'loss', but the model logs \['first_loss"):
+        find(model, optimizer=model.first)
+    with pytest.raises(ValueError, match="`optimizer` must be an attribute"):
+        find(model, optimizer=front_end.SGD())
+
+
+def test_a_ramp_that_reaches_no_variable_is_refused(front_end, keras):
+    groups = [tf_optim.Group("", optimizer=front_end.SGD())]
+    with pytest.raises(ValueError, match="reaches none"):
+        find(training.compiled(keras, front_end.Adam(groups=groups)))
+
+
 def test_a_negative_loss_can_diverge_too():
     falling = list(np.linspace(-1, -3, 30))
-    assert not RangeTest([], falling)._has_diverged
-    assert RangeTest([], [*falling, 500])._has_diverged
+    assert not RangeTest([], falling).has_diverged
+    assert RangeTest([], [*falling, 500]).has_diverged
 
 
 def test_bad_input(front_end, keras):
     with pytest.raises(ValueError, match="compiled with an optimizer"):
         find(training.make_model(keras))
     model = training.compiled(keras, front_end.Adam())
-    for name, value in (("start", 0), ("end", 1e-4), ("steps", 3)):
+    for name, value in (("start", 0), ("end", 1e-8), ("steps", 3)):
         with pytest.raises(ValueError, match=name):
             find(model, **{name: value})
     with pytest.raises(ValueError, match="first loss is not finite"):

@@ -354,15 +354,18 @@ def strategy_of(optimizer: Any) -> tf.distribute.Strategy | None:
     return optimizer._distribution_strategy
 
 
-def learning_rate_as_given(optimizer: Any) -> Any:
-    """Any Keras optimizer's schedule, where `learning_rate` may give only its present value."""
-    if "_hyper" in vars(optimizer):
-        return optimizer._hyper.get("learning_rate")
-    return optimizer._learning_rate
-
-
 def sublayers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers())
+
+
+def child_layers(layer: Any) -> list[Any]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_parameters(layer: Any) -> list[Any]:
+    """The variables that a layer itself made to be trained, even if they are frozen now."""
+    is_keras3 = "_trainable_variables" in vars(layer)
+    return list(layer._trainable_variables if is_keras3 else layer._trainable_weights)
 
 
 def is_functional(layer: Any) -> bool:

@@ -69,7 +69,8 @@ class SavedGroups(NamedTuple):
         is_same_list = is_first and [i.shape for i, _ in self.known] == [i.shape for i in current]
         if is_same_list:
             saved = saved[: len(self.known)]
-        evidence = Evidence(whole_list=is_same_list, same_order=is_same_list)
+        has_all_alike = is_first and not self.known and bool(self.config.get("from_model"))
+        evidence = Evidence(whole_list=is_same_list or has_all_alike, same_order=is_same_list)
         pairing = matching.pair(saved, current, evidence, self.renumbering)
         used, paths = set(pairing.pairs.values()), {identity.path for identity in saved}
         left = [entry for j, entry in enumerate(entries) if j not in used]
@@ -94,11 +95,19 @@ class SavedGroups(NamedTuple):
         return alike.pop() if len(alike) == 1 else None
 
 
+def _matches(resolver: GroupResolver) -> list[Match]:
+    matches = [Match(group.match) for options in resolver.options for group in options.groups]
+    return [*matches, resolver.configs[0].exclusions.variables]
+
+
 def _owners(resolver: GroupResolver) -> list[Any]:
     """The layers and variables that groups and exclusions were given as objects."""
-    matches = [Match(group.match) for options in resolver.options for group in options.groups]
-    matches.append(resolver.configs[0].exclusions.variables)
-    return [owner for match in matches for owner in match.owners]
+    return [owner for match in _matches(resolver) for owner in match.owners]
+
+
+def is_from_model(resolver: GroupResolver) -> bool:
+    """For a config: whether a recipe has read the model."""
+    return any(match.is_from_model for match in _matches(resolver))
 
 
 def object_patterns(resolver: GroupResolver) -> list[str]:

@@ -43,7 +43,7 @@ class _Own(TypedDict, total=False):
     groups: Group | Sequence[Group | Mapping[str, Any]] | None
     lr_map: Mapping[Any, float] | None
     include_in_weight_decay: _Patterns
-    exclude_from_weight_decay: _Patterns
+    exclude_from_weight_decay: _Patterns | Sequence[Any]
     decay: Live | None
     zero_infs: bool
     zero_nans: bool

@@ -42,21 +42,27 @@ class Candidates:
             self.paths.append(views.path_of(variable))
 
 
+class FromModel(list[Any]):
+    """Layers or variables that a recipe chose from a whole model, leaving none like them out."""
+
+
 class Match:
     """A set of variables, given by regular expressions, layers, models and variables."""
 
     def __init__(self, match: Any) -> None:
         self.patterns: list[str] = []
         self.owners: list[Any] = []
+        self.is_from_model = False
         self._add(match)
 
     def _add(self, match: Any) -> None:
         if isinstance(match, str | re.Pattern):
             self.patterns.append(checks.regex("match", match))
         elif isinstance(match, list | tuple):
+            self.is_from_model |= isinstance(match, FromModel)
             for part in match:
                 self._add(part)
-        elif views.is_variable(match) or hasattr(type(match), "variables"):
+        elif holds_variables(match):
             self.owners.append(match)
         else:
             raise ValueError(
@@ -109,8 +115,16 @@ class Match:
         return patterns
 
     def __str__(self) -> str:
-        names = [getattr(owner, "path", None) or owner.name for owner in self.owners]
-        return ", ".join(self.patterns + names)
+        names = [
+            views.path_of(x) if views.is_variable(x) else getattr(x, "path", None) or x.name
+            for x in self.owners
+        ]
+        parts = self.patterns + names
+        return ", ".join(parts) if len(parts) <= 8 else f"{parts[0]} and {len(parts) - 1} more"
+
+
+def holds_variables(value: Any) -> bool:
+    return views.is_variable(value) or hasattr(type(value), "variables")
 
 
 def _variables_of(owner: Any) -> list[Any]:
@@ -146,7 +160,8 @@ class Group(checks.Record):
         orthogonalize: For Muon. True gives each variable of rank 2 or more Muon's own update, and
             False gives it AdamW's, whatever its role.
         fan_in_axes: For Muon. The neighbouring axes that make a matrix's rows. Later axes make its
-            columns, and earlier ones count separate matrices.
+            columns, and earlier ones count separate matrices. The variable then gets Muon's
+            update, unless `exclude_layers` or `orthogonalize` says otherwise.
         optimizer: Another tf_optim optimizer, which gives these variables their rule, LR, decay
             and state format. Clipping, skipping, accumulation, the loss scale and the average stay
             with the optimizer that has the group.
@@ -173,6 +188,10 @@ class Group(checks.Record):
         Match(self.match)
         for key, check in _CHECKS.items():
             self._check_if_given(key, check)
+
+
+class Depth(Group):
+    """One of the groups of `layerwise_decay`."""
 
 
 class GroupOptimizer:
@@ -255,20 +274,3 @@ def as_group(value: Any) -> Group:
 def as_groups(name: str, value: Any) -> tuple[Group, ...]:
     groups = value if isinstance(value, list | tuple) else [value]
     return tuple(as_group(group) for group in groups if group is not None)
-
-
-def layerwise_decay(matches: Iterable[Any], rate: float) -> list[Group]:
-    """Groups whose learning rates fall by a constant factor from the output towards the input.
-
-    Args:
-        matches: What `Group` takes as `match`, one for each depth, from the input to the output.
-        rate: The last match gets `lr_scale=1`, the one before it `rate`, then `rate**2`, and so on.
-    """
-    rate = checks.number("rate", rate, at_least=0)
-    if isinstance(matches, str) or not isinstance(matches, Iterable):
-        raise ValueError(f"`matches` must be a list with one match per depth. Got: {matches!r}")
-    ordered = list(matches)
-    return [
-        Group(match, lr_scale=rate ** (len(ordered) - 1 - depth))
-        for depth, match in enumerate(ordered)
-    ]

@@ -29,7 +29,7 @@ DOC = """
     groups: `Group`s, with settings for some of the variables.
     lr_map: Regular expression -> multiplier of the learning rate. Short for groups after `groups`.
     include_in_weight_decay: Patterns of paths that decay even if they are excluded.
-    exclude_from_weight_decay: Patterns of paths that do not decay.
+    exclude_from_weight_decay: Patterns of paths, variables or layers that do not decay.
     decay: Divides every learning rate by `1 + decay * iterations`, as `OptimizerV2` does.
     zero_infs: Replaces infinite gradient elements by 0.
     zero_nans: Replaces NaN gradient elements by 0.

@@ -1,18 +1,14 @@
-"""Tells from a variable's path and shape whether it is a linear map, and which axes it maps from.
+"""Tells from a variable's path and shape whether it is surely a linear map, and from which axes.
 
-A Keras variable does not know its layer, so names are all there is. They cover Keras's own layers
-and the usual ports of PyTorch models. A group settles any other case.
+A Keras variable does not know its layer, so only the names of Keras's own layers are trusted.
+`recipes.muon_groups` reads the layers themselves.
 """
 
 import math
-import re
 from typing import NamedTuple
 
-# Searched in the last part of a path, and in the layer's name before it.
-_ELEMENTWISE = re.compile(r"(^|_)(bias|biases|gamma|beta|gain|scale|alpha|offset)(_\d+)?$")
-_DEPTHWISE = re.compile(r"depthwise|dwconv|(^|_)dw(_|$)")
-_SPLITS_HEADS = re.compile(r"(^|_)(query|key|value|q|k|v|qkv|kv)(_|$)")
-_ONE_OUTPUT_AXIS = re.compile(r"conv|(^|_)(attention_output|o_proj|out_proj)(_|$)")
+_ELEMENTWISE = ("bias", "gamma", "beta", "alpha", "scale")  # which Keras has in any rank
+_KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
 
 
 class Matrices(NamedTuple):
@@ -26,36 +22,22 @@ class Matrices(NamedTuple):
         return f"{self.copies} of " * (self.copies > 1) + f"{self.rows} x {self.columns}"
 
 
-def _names(path: str) -> tuple[str, str]:
-    *_, layer, leaf = ["", *path.lower().split("/")]
-    return layer, leaf
-
-
 def is_embedding(path: str) -> bool:
     return "embedding" in path.lower()
 
 
-def is_linear_map(path: str, shape: tuple[int, ...]) -> bool:
-    """False for biases and gains of any rank, and for filters that mix no channels."""
-    layer, leaf = _names(path)
-    if len(shape) < 2 or _ELEMENTWISE.search(leaf):
-        return False
-    if len(shape) == 2 or leaf.startswith("pointwise"):
-        return True
-    return shape[-1] > 1 and not _DEPTHWISE.search(leaf) and not _DEPTHWISE.search(layer)
-
-
 def fan_in_axes(path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """All but the last, unless the variable projects to attention heads."""
-    layer, all_but_last = _names(path)[0], tuple(range(len(shape) - 1))
-    if len(shape) != 3 or _ONE_OUTPUT_AXIS.search(layer):
-        return all_but_last
-    if _SPLITS_HEADS.search(layer):
-        return (0,)
-    # [d, heads, size] and [heads, size, d] are each nearest to a square when they are cut rightly.
-    cuts = (flattened(path, shape, axes) for axes in (all_but_last, (0,)))
-    last, first = (min(cut.rows, cut.columns) for cut in cuts)
-    return (0,) if first > last else all_but_last
+    """Empty unless it is a matrix, or the kernel of Keras's convolution or attention."""
+    *_, layer, leaf = ["", *path.lower().split("/")]
+    if len(shape) <= 2:
+        return (0,) if len(shape) == 2 and leaf not in _ELEMENTWISE else ()
+    if leaf not in _KERNELS or "depthwise" in layer or 1 in (shape[-1], math.prod(shape[:-1])):
+        return ()
+    if len(shape) == 3 and layer in ("query", "key", "value"):
+        # Keras's is [d, heads, size]. Others with these names have the heads first.
+        return (0,) if shape[0] > shape[1] else ()
+    is_known = len(shape) > 3 or layer == "attention_output" or "conv" in layer or leaf != "kernel"
+    return tuple(range(len(shape) - 1)) if is_known else ()
 
 
 def flattened(path: str, shape: tuple[int, ...], axes: tuple[int, ...]) -> Matrices:

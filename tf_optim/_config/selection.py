@@ -53,7 +53,15 @@ def resolve(candidates: Candidates, options: Options, exclusions: Exclusions) ->
                 stacklevel=2,
             )
         excluded |= found
-    excluded -= Match(options.include_in_weight_decay or []).selects(candidates)
+    included = [Match(p).selects(candidates) for p in options.include_in_weight_decay or ()]
+    for pattern, found in zip(options.include_in_weight_decay or (), included, strict=True):
+        if warn and found and not found & excluded:
+            warnings.warn(
+                f"`include_in_weight_decay`: the pattern '{pattern}' sets nothing, since no "
+                "variable that it matches is excluded.",
+                stacklevel=2,
+            )
+    excluded = excluded.difference(*included)
     groups: list[list[int]] = [[] for _ in variables]
     for index, group in enumerate(options.all_groups):
         for k in Match(group.match).selects(candidates):

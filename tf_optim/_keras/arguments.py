@@ -26,6 +26,19 @@ def shared_defaults(extra: Mapping[str, Any]) -> dict[str, Any]:
     return defaults | {"name": None, TRANSFORMERS: None, **extra}
 
 
+class _Signature(inspect.Signature):
+    """It has every argument, and `help` shows those that go by position. The docstring has all."""
+
+    def __str__(self) -> str:
+        shown = [
+            p.replace(annotation=p.empty) for p in self.parameters.values() if p.kind is _POSITIONAL
+        ]
+        return f"({', '.join([*map(str, shown), '**options'])})"
+
+    def format(self, **layout: Any) -> str:
+        return str(self)
+
+
 def spelt_out(init: Any, trailing: Sequence[str], shared: Mapping[str, Any]) -> Any:
     """A constructor whose signature lists what `init` takes as `more` and `options`."""
     init = inspect.unwrap(init)
@@ -40,7 +53,7 @@ def spelt_out(init: Any, trailing: Sequence[str], shared: Mapping[str, Any]) -> 
     def __init__(self: Any, /, *args: Any, **kwargs: Any) -> None:
         init(self, *args, **kwargs)
 
-    __init__.__signature__ = inspect.Signature([named[name] for name in dict.fromkeys(order)])  # type: ignore[attr-defined]
+    __init__.__signature__ = _Signature([named[name] for name in dict.fromkeys(order)])  # type: ignore[attr-defined]
     return __init__
 
 

@@ -15,11 +15,12 @@ from tf_optim._base import checks, compat, replicas, scalars, views
 from tf_optim._checkpoint import messages
 from tf_optim._checkpoint.restore import DeferredRestore, RestoreMatch
 from tf_optim._checkpoint.saved_groups import SavedGroups
-from tf_optim._config import grouping, resolver
+from tf_optim._config import grouping, resolver, unused
 from tf_optim._config.averaging import Averaging, Ema
 from tf_optim._config.optimizer import OptimizerConfig
 from tf_optim._config.options import Options
 from tf_optim._config.resolver import GroupResolver, Memberships
+from tf_optim._config.selection import Exclusions
 from tf_optim._keras import arguments, config, extension_points, transformers
 from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._keras.own_attributes import OwnAttributes
@@ -39,6 +40,8 @@ from tf_optim._state.state import (
 from tf_optim._step import build, gradients
 from tf_optim._step.eager import EagerSteps
 from tf_optim._step.inputs import RoundedSetting
+
+_EXCLUDE = "exclude_from_weight_decay"
 
 
 class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.Branch):
@@ -80,11 +83,12 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
     @classmethod
     def _spell_out_arguments(cls) -> None:
         shared = arguments.shared_defaults(cls._only_here) | cls._defaults
-        cls.__init__ = arguments.spelt_out(cls.__init__, cls._trailing, shared)  # type: ignore[method-assign]
+        # An editor would take an assignment for the class's constructor, and show its `*args`.
+        type.__setattr__(cls, "__init__", arguments.spelt_out(cls.__init__, cls._trailing, shared))
         if cls._rule is not CustomRule:
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
         for name in [*checks.field_names(cls._rule), *checks.field_names(Options), TRANSFORMERS]:
-            if name != "exclude_from_weight_decay":  # a `SettingAndMethod`
+            if name != _EXCLUDE:  # a `SettingAndMethod`
                 setattr(cls, name, arguments.Setting(name))
 
     def _store(self, **attributes: Any) -> None:
@@ -101,13 +105,18 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
         given |= {name: values[name] for name in given.keys() & values.keys()}
         learning_rate = _checked_lr(given["learning_rate"]) if "learning_rate" in given else None
         rule = self._rule(**{name: given[name] for name in checks.field_names(self._rule)})
+        values[_EXCLUDE], excluded = _patterns_and_objects(values.get(_EXCLUDE))
         options = Options(**{n: values[n] for n in checks.field_names(Options) if n in values})
         functions = transformers.check(values.get(TRANSFORMERS))
         self._check_options(options)
         for name in filter(values.get, config.FUNCTIONS):
             options.check_micro_steps_are_summed(f"`{name}`")
         resolver.warn_of_micro_steps(options, learning_rate)
-        self._store(_own_config=OptimizerConfig(cls.__name__, rule, options, learning_rate))
+        self._store(
+            _own_config=OptimizerConfig(
+                cls.__name__, rule, options, learning_rate, Exclusions(excluded)
+            )
+        )
         self._start_stock_base(learning_rate, values)
         self._store(_transformers=functions, _hyper_variables={})
         self._attach()
@@ -258,6 +267,10 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
     def _set_setting(self, name: str, value: Any) -> None:
         if name == TRANSFORMERS:
             return self._config_owner()._store(_transformers=transformers.check(value))
+        if name == _EXCLUDE:
+            value, excluded = _patterns_and_objects(value)
+            if excluded.owners:
+                self._set_exclusions(variables=excluded)
         before = self._config.get(name)
         if value is before or (all(map(checks.is_number, (before, value))) and value == before):
             return None
@@ -408,7 +421,10 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
                 memberships, has_ties, remaining = self._memberships(match, may_postpone)
                 if has_ties and may_postpone:
                     return self._store(_postponed=new)
+                first = not self._is_built and self._saved_groups is None
                 build.add_variables(state, self._resolver, self._restore, match, memberships)
+            configs = list(map(self._resolver.config_of, memberships))
+            unused.warn(self._resolver, new, configs, first)
             self._store(_saved_groups=remaining, _eager_steps=EagerSteps(state, self._resolver))
             self._store(_overflow_at_build=self._overflow_at_build or self._expects_overflow())
 
@@ -440,6 +456,16 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
         found = self._resolver.memberships([variables[k] for k in others], warn, ignored)
         known |= dict(zip(others, found, strict=True))
         return [known[k] for k in range(len(variables))], has_ties, remaining
+
+
+def _patterns_and_objects(value: Any) -> tuple[Any, grouping.Match]:
+    """Divides what is to be excluded from weight decay. The options hold only patterns."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    objects = list(filter(grouping.holds_variables, parts))
+    patterns = [part for part in parts if not grouping.holds_variables(part)]
+    if not objects:
+        return value, grouping.Match([])
+    return patterns, grouping.Match(objects if patterns else parts)
 
 
 def _checked_lr(learning_rate: Any) -> Any:

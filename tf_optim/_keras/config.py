@@ -78,7 +78,11 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         awaited += saved_groups.as_json(saved.awaited)
         from_objects += saved.object_patterns
         containers += saved.config.get("containers", ())
-        found |= {key: saved.config[key] for key in ("state", "positions") if key in saved.config}
+        found |= {
+            key: saved.config[key]
+            for key in ("state", "positions", "from_model")
+            if key in saved.config
+        }
     if optimizer._has_state_to_describe():
         found.pop("positions", None)
         found["state"] = optimizer._state_in_config()
@@ -86,6 +90,7 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         "awaited": awaited,
         "object_patterns": sorted(set(from_objects)),
         "containers": containers,
+        "from_model": saved_groups.is_from_model(resolver),
     }
     return found | {key: value for key, value in lists.items() if value}
 

@@ -19,6 +19,12 @@ def classes(package: Any) -> dict[str, Any]:
     return found | {c.__name__: c for c in found.values() if c.__name__.lower() not in taken}
 
 
+def classes_in(module: Mapping[str, Any]) -> list[type]:
+    """Those that a module itself defines, from its `globals()`."""
+    defined = (value for value in module.values() if isinstance(value, type))
+    return [cls for cls in defined if cls.__module__ == module["__name__"]]
+
+
 def plain_name(saved: str) -> str:
     """A class's name within a front end, from the one that it was registered or saved under."""
     name = re.sub(r"^(Custom>|tf_optim>(keras2\.)?|experimental)", "", saved)

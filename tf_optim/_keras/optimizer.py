@@ -150,12 +150,19 @@ class Optimizer(SteppingOptimizer):
         """
         return report.gradient_norms(self._restore.state, self._config.options.sums_locally)
 
-    def summary(self, print_fn: Callable[[str], Any] = print) -> str:
-        """Prints and returns a table of each variable's groups, learning rate, decay and state."""
+    def summary(
+        self, print_fn: Callable[[str], Any] = print, *, per_variable: bool | None = None
+    ) -> str:
+        """Prints and returns a table of each group's learning rate, decay and state.
+
+        Args:
+            print_fn: Takes the text.
+            per_variable: Gives each variable a row of its own. None does so for up to 16.
+        """
         state, inputs = self._get_state(), StepInputs(self._hyperparameters())
-        text = report.summary(state, self._resolver, inputs, self._python_methods)
+        text = report.summary(state, self._resolver, inputs, self._python_methods, per_variable)
         print_fn(text)
-        return text
+        return report.Printed(text) if print_fn is print else text
 
     @tf.autograph.experimental.do_not_convert
     def read_state(self, variable: Any) -> dict[str, tf.Tensor]:

@@ -33,7 +33,7 @@ class OwnAttributes:
         for name in sorted(cls._private_names.intersection(vars(cls)) - {"_overrides"}):
             raise _taken(cls, name)
         if "__init__" in vars(cls):
-            cls.__init__ = _marked(cls.__init__)  # type: ignore[method-assign]
+            type.__setattr__(cls, "__init__", _marked(cls.__init__))
 
     def _may_be_own(self, name: str) -> bool:
         return name in self._added_settings and not is_ours(type(self))

@@ -86,6 +86,13 @@ def front_end_of(stock: Any) -> Any:
     return front_ends.named(_kind(stock))
 
 
+def variables_among(stock: Any, variables: Sequence[Any]) -> list[Any]:
+    """Those that a stock optimizer has state for, in its own order."""
+    held = compat.read_stock(stock, _kind(stock), ())
+    by_key = {views.key_of(variable): variable for variable in variables}
+    return held.variables or [by_key[key] for key in held.arrays if key in by_key]
+
+
 def _kind(stock: Any) -> str:
     if hasattr(stock, "get_slot"):
         return "legacy"

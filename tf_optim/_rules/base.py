@@ -92,6 +92,8 @@ class Rule(checks.Record, abc.ABC):
     skips_unlisted_rows: ClassVar[bool] = False
     # Those of `grouping.ROUTING` that it takes from a group.
     routed_by: ClassVar[tuple[str, ...]] = ()
+    # Fields that hold patterns of paths.
+    pattern_settings: ClassVar[tuple[str, ...]] = ()
     # Whether each variable must have one group's optimizer, which may then clip by itself.
     only_groups: ClassVar[bool] = False
 

@@ -41,9 +41,9 @@ class MuonRule(Rule):
             X = (muon_a + muon_b * A + muon_c * A @ A) @ X
         p -= lr * rms_rate * sqrt(max(fan_in, fan_out)) * X
 
-    Biases, gains, embeddings and depthwise filters get AdamW, whatever their rank. Keras goes by
-    rank alone, so the two agree on Dense layers, but not on attention or convolutions. `summary()`
-    shows what each variable gets, and a `Group` can set `orthogonalize` and `fan_in_axes`.
+    Matrices and the kernels of Keras's convolutions and attention get this update. Every other
+    variable gets AdamW, unless `muon_groups(model)` or a `Group` says what it is. On Dense layers
+    the results are Keras's. `summary()` shows what each variable gets.
     The state is `momentum` for a matrix, 4 bytes per parameter, and `m` and `v` for the rest.
 
     Args:
@@ -67,6 +67,7 @@ class MuonRule(Rule):
     family = "muon"
     adjustable = ("momentum", "adam_beta_1", "adam_beta_2")
     routed_by = grouping.ROUTING
+    pattern_settings = ("exclude_layers",)
 
     adam_beta_1: Any
     adam_beta_2: Any
@@ -100,11 +101,12 @@ class MuonRule(Rule):
 
     def for_variable(self, path: str, shape: tuple[int, ...], settings: Mapping[str, Any]) -> Rule:
         excluded = any(re.search(pattern, path) for pattern in self.exclude_layers)
-        excluded |= self.exclude_embeddings and roles.is_embedding(path)
-        by_role = not excluded and roles.is_linear_map(path, shape)
-        if len(shape) < 2 or not settings.get("orthogonalize", by_role):
+        axes = settings.get("fan_in_axes")
+        excluded |= not axes and self.exclude_embeddings and roles.is_embedding(path)
+        axes = axes or roles.fan_in_axes(path, shape)
+        if len(shape) < 2 or not settings.get("orthogonalize", axes and not excluded):
             return _ADAM
-        axes = settings.get("fan_in_axes") or roles.fan_in_axes(path, shape)
+        axes = axes or tuple(range(len(shape) - 1))
         matrices = roles.flattened(path, shape, axes)
         return MatrixRule(matrices, self.ns_steps, self.nesterov, self.rms_rate)
 
@@ -158,7 +160,7 @@ _ADAM = AdamBesideMuon()
 
 @dataclasses.dataclass(frozen=True)
 class MatrixRule(Rule):
-    """Its kernel keeps the momentum. `_backends/matrices.py` does the rest of the update."""
+    """Its kernel keeps the momentum. `_backends/muon.py` does the rest of the update."""
 
     family = "muon"
     routed_by = grouping.ROUTING

@@ -65,12 +65,22 @@ def leave_eval_mode(state: OptimizerState, var_states: Iterable[VariableState]) 
     _mark(state, leaving, 0.0)
     for var_state in leaving:
         index = var_state.spec.index
-        kept = tf.cast(tf.convert_to_tensor(state.training_weights[index]), var_state.spec.dtype)
+        kept = _as_weights(state.training_weights[index], var_state)
         if holds(var_state, _average(var_state, kept)):
             _assign(var_state, kept)
         elif not holds(var_state, kept):
             _restart_average(state, var_state)
         del state.training_weights[index]
+
+
+def holds_average(state: OptimizerState, var_state: VariableState) -> bool:
+    """Whether it is in eval mode, and has not been assigned since."""
+    kept = state.training_weights.get(var_state.spec.index)
+    return kept is not None and holds(var_state, _average(var_state, _as_weights(kept, var_state)))
+
+
+def _as_weights(kept: Any, var_state: VariableState) -> tf.Tensor:
+    return tf.cast(tf.convert_to_tensor(kept), var_state.spec.dtype)
 
 
 def resume(state: OptimizerState, var_states: Iterable[VariableState]) -> None:

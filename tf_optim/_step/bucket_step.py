@@ -116,15 +116,22 @@ class BucketStep:
         base = self.inputs.read((self.config.optimizer_index, "learning_rate"))
         if isinstance(self.rule, Tuner):
             base = self.rule.base_lr(base, self.tuned, self.setting)
-        base = self.bucket.overrides.learning_rates(base, self.inputs.read)
-        decay = self.setting("decay")
-        if not scalars.is_zero(decay):
-            base = base / (1 + decay * self.iterations)
-        base = self.rule.scheduled_lr(base, self.iterations + 1, self.setting)
+        base = self._scheduled(self.bucket.overrides.learning_rates(base, self.inputs.read))
         scale = self.bucket.lr_scales()
         if self.options.warmup_steps:
             scale = scale * self._warmup_factor
         return LearningRates(base, scale, scale * base)
+
+    def own_lr(self) -> Scalar:
+        """That of a variable in no group."""
+        base = self.inputs.read((self.config.optimizer_index, "learning_rate"))
+        return self._scheduled(base) * self._warmup_factor
+
+    def _scheduled(self, base: Scalar) -> Scalar:
+        decay = self.setting("decay")
+        if not scalars.is_zero(decay):
+            base = base / (1 + decay * self.iterations)
+        return self.rule.scheduled_lr(base, self.iterations + 1, self.setting)
 
     @functools.cached_property
     def _warmup_factor(self) -> Scalar:

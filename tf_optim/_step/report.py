@@ -13,10 +13,27 @@ from tf_optim._config.resolver import GroupResolver
 from tf_optim._rules.base import Tuner
 from tf_optim._state import counters
 from tf_optim._state.spec import GRADIENT_SUM, ArraySpec
-from tf_optim._state.state import GRAD_NORM, MICRO_STEP, SKIPPED_STEPS, OptimizerState
+from tf_optim._state.state import (
+    GRAD_NORM,
+    LEARNING_RATE,
+    MICRO_STEP,
+    SKIPPED_STEPS,
+    OptimizerState,
+)
 from tf_optim._state.variable import VariableState
 from tf_optim._step.bucket_step import BucketStep, read_tuner
 from tf_optim._step.inputs import StepInputs
+
+_FEW = 16  # variables, which a summary lists one by one
+_WIDEST = 40  # label of a group
+_OF_A_VARIABLE = ("Variable", "Shape", "Bytes")
+_Row = dict[str, str]
+
+
+class Printed(str):
+    """A notebook does not show it again as a cell's result."""
+
+    def _ipython_display_(self) -> None: ...
 
 
 def _by_position(
@@ -47,7 +64,11 @@ def _bytes(var_state: VariableState) -> int:
 
 
 def summary(
-    state: OptimizerState, resolver: GroupResolver, inputs: StepInputs, overridden: Sequence[str]
+    state: OptimizerState,
+    resolver: GroupResolver,
+    inputs: StepInputs,
+    overridden: Sequence[str],
+    per_variable: bool | None,
 ) -> str:
     """`overridden` names the methods that put the optimizer on the hooks backend."""
     if not state.buckets:
@@ -79,7 +100,10 @@ def summary(
         del columns["Update"]
     if names == ["native"]:
         del columns["Backend"]
-    rows = [list(columns), *([cell(v) for cell in columns.values()] for v in var_states)]
+    cells = [{name: cell(v) for name, cell in columns.items()} for v in var_states]
+    if not (len(cells) <= _FEW if per_variable is None else per_variable):
+        cells = _by_group(cells, var_states)
+    rows = [list(cells[0]), *(list(row.values()) for row in cells)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     lines += [f"{name}, because {reason}" for name, reason in dict.fromkeys(backends) if reason]
@@ -90,6 +114,32 @@ def summary(
         f"({size / max(parameters, 1):.2f} each), {' and '.join(names)} backend"
     )
     return "\n".join(lines)
+
+
+def _by_group(cells: list[_Row], var_states: Sequence[VariableState]) -> list[_Row]:
+    """One row for the variables that have the same groups and settings."""
+    groups = collections.defaultdict(list)
+    for row, var_state in zip(cells, var_states, strict=True):
+        alike = [row[name] for name in ("Matched", "Optimizer", "Rate", "Decay") if name in row]
+        groups[var_state.spec.config.rule.part, *alike].append((row, var_state))
+    merged = []
+    for (part, *_), members in groups.items():
+        rows, own = zip(*members, strict=True)
+        distinct = {name: list(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
+        shared = {name: "; ".join(x) for name, x in distinct.items() if name not in _OF_A_VARIABLE}
+        if len(distinct.get("Update", ())) > 1:
+            shared["Update"] = part
+        label = shared.pop("Matched")
+        merged.append(
+            {
+                "Group": label if len(label) <= _WIDEST else label[: _WIDEST - 3] + "...",
+                "Variables": str(len(own)),
+                "Parameters": f"{sum(v.spec.tensor_shape.num_elements() for v in own):,}",
+                **shared,
+                "Bytes": f"{sum(map(_bytes, own)):,}",
+            }
+        )
+    return merged
 
 
 def gradient_norms(state: OptimizerState, sums_locally: bool) -> dict[str, float]:
@@ -120,8 +170,14 @@ def logs(state: OptimizerState, resolver: GroupResolver, inputs: StepInputs) -> 
         name: float(state.shared[name].numpy()) if name in state.shared else 0.0
         for name in (GRAD_NORM, SKIPPED_STEPS)
     }
+    values[LEARNING_RATE] = float(inputs.read((0, LEARNING_RATE)))
     if not state.buckets:
         return values
+    for number, bucket in enumerate(state.buckets):
+        if bucket.config.optimizer_index == 0 and not (
+            isinstance(bucket.config.rule, Tuner) or bucket.config.rule.only_groups
+        ):
+            values[LEARNING_RATE] = float(BucketStep.upcoming(state, number, inputs).own_lr())
     learning_rates = _by_position(state, inputs, _next_lr)
     norms = state.stats.norms() if state.stats else {}
     for var_state in state.var_states:

@@ -5,6 +5,7 @@ from typing import Any as _Any
 
 from tf_optim._config import arguments as _types
 from tf_optim._keras.identifiers import Identifiers as _Identifiers
+from tf_optim._keras.identifiers import classes_in as _classes_in
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -62,7 +63,6 @@ _identifiers = _Identifiers("keras2")
 get, serialize, deserialize = _identifiers.get, _identifiers.serialize, _identifiers.deserialize
 
 
-@_register
 class Adam(_adam.Adam, Optimizer):
     if "adaptive_epsilon" in _inspect.signature(_keras.optimizers.Adam).parameters:
 
@@ -82,48 +82,37 @@ class Adam(_adam.Adam, Optimizer):
             self._construct(locals())
 
 
-@_register
 class AdamW(_adam.AdamW, Adam): ...
 
 
-@_register
 class LazyAdam(_adam.LazyAdam, Adam): ...
 
 
-@_register
 class MultistepAdam(_adam.MultistepAdam, Adam): ...
 
 
-@_register
 class AdamWeightDecay(_adam.AdamWeightDecay, Adam): ...
 
 
-@_register
 class BlocksparseAdam(_adam.BlocksparseAdam, Adam): ...
 
 
-@_register
 class SGD(_sgd.SGD, Optimizer): ...
 
 
-@_register
 class Adafactor(_adafactor.Adafactor, Optimizer): ...
 
 
-@_register
 class Adagrad(_adagrad.Adagrad, Optimizer): ...
 
 
-@_register
 class RMSprop(_rmsprop.RMSprop, Optimizer):
     _defaults = {"ema_overwrite_frequency": 100}
 
 
-@_register
 class Ftrl(_ftrl.Ftrl, Optimizer): ...
 
 
-@_register
 class Lion(_lion.Lion, Optimizer):
     def __init__(  # with a tenth of Keras 3's learning rate
         self,
@@ -136,29 +125,27 @@ class Lion(_lion.Lion, Optimizer):
         self._construct(locals())
 
 
-@_register
 class YellowFin(_yellowfin.YellowFin, Optimizer): ...
 
 
-@_register
 class Adadelta(_adadelta.Adadelta, Optimizer): ...
 
 
-@_register
 class Adamax(_adamax.Adamax, Optimizer): ...
 
 
-@_register
 class Lamb(_lamb.Lamb, Optimizer): ...
 
 
-@_register
 class Muon(_muon.Muon, Optimizer): ...
 
 
-@_register
 class Nadam(_nadam.Nadam, Optimizer): ...
 
 
-@_register
 class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer): ...
+
+
+# Not by a decorator, which hides a class's arguments from editors.
+for _class in _classes_in(globals()):
+    _register(_class)

@@ -33,7 +33,8 @@ _LOSS_SCALE = "loss_scale_"  # before the names of a wrapper's variables in a fi
 
 def register(cls: _Class) -> _Class:
     """The plain names are those of `tf_optim.legacy`."""
-    return keras.utils.register_keras_serializable("tf_optim", f"keras2.{cls.__name__}")(cls)
+    keras.utils.register_keras_serializable("tf_optim", f"keras2.{cls.__name__}")(cls)
+    return cls
 
 
 class Variables(list[tf.Variable]):

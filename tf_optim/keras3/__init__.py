@@ -1,6 +1,7 @@
 """Everything in tf_optim that depends on Keras, for Keras 3."""
 
 from tf_optim._keras.identifiers import Identifiers as _Identifiers
+from tf_optim._keras.identifiers import classes_in as _classes_in
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -57,77 +58,85 @@ _identifiers = _Identifiers("keras3")
 get, serialize, deserialize = _identifiers.get, _identifiers.serialize, _identifiers.deserialize
 
 
-@_register
-class Adam(_adam.Adam, Optimizer): ...
+# Editors show these docstrings. `help` adds the equations and the arguments.
 
 
-@_register
-class AdamW(_adam.AdamW, Adam): ...
+class Adam(_adam.Adam, Optimizer):
+    """Adam, in place of `keras.optimizers.Adam`."""
 
 
-@_register
-class LazyAdam(_adam.LazyAdam, Adam): ...
+class AdamW(_adam.AdamW, Adam):
+    """Adam with decoupled weight decay, in place of `keras.optimizers.AdamW`."""
 
 
-@_register
-class MultistepAdam(_adam.MultistepAdam, Adam): ...
+class LazyAdam(_adam.LazyAdam, Adam):
+    """Adam that updates only the rows that a sparse gradient lists."""
 
 
-@_register
-class AdamWeightDecay(_adam.AdamWeightDecay, Adam): ...
+class MultistepAdam(_adam.MultistepAdam, Adam):
+    """tensor2tensor's Adam over accumulated gradients. Its `n` is `gradient_accumulation_steps`."""
 
 
-@_register
-class BlocksparseAdam(_adam.BlocksparseAdam, Adam): ...
+class AdamWeightDecay(_adam.AdamWeightDecay, Adam):
+    """The Adam of BERT and Mesh TensorFlow: decoupled decay, and no bias correction."""
 
 
-@_register
-class SGD(_sgd.SGD, Optimizer): ...
+class BlocksparseAdam(_adam.BlocksparseAdam, Adam):
+    """The Adam of OpenAI's blocksparse. `fp16=True` is `state_dtype="bfloat16"`."""
 
 
-@_register
-class Adafactor(_adafactor.Adafactor, Optimizer): ...
+class SGD(_sgd.SGD, Optimizer):
+    """Gradient descent with momentum, in place of `keras.optimizers.SGD`."""
 
 
-@_register
-class Adagrad(_adagrad.Adagrad, Optimizer): ...
+class Adafactor(_adafactor.Adafactor, Optimizer):
+    """Adafactor, in place of `keras.optimizers.Adafactor`."""
 
 
-@_register
-class RMSprop(_rmsprop.RMSprop, Optimizer): ...
+class Adagrad(_adagrad.Adagrad, Optimizer):
+    """Adagrad, in place of `keras.optimizers.Adagrad`."""
 
 
-@_register
-class Ftrl(_ftrl.Ftrl, Optimizer): ...
+class RMSprop(_rmsprop.RMSprop, Optimizer):
+    """RMSprop, in place of `keras.optimizers.RMSprop`."""
 
 
-@_register
-class Lion(_lion.Lion, Optimizer): ...
+class Ftrl(_ftrl.Ftrl, Optimizer):
+    """FTRL-Proximal, in place of `keras.optimizers.Ftrl`."""
 
 
-@_register
-class YellowFin(_yellowfin.YellowFin, Optimizer): ...
+class Lion(_lion.Lion, Optimizer):
+    """Lion, in place of `keras.optimizers.Lion`."""
 
 
-@_register
-class Adadelta(_adadelta.Adadelta, Optimizer): ...
+class YellowFin(_yellowfin.YellowFin, Optimizer):
+    """Momentum SGD that tunes its own rate and momentum."""
 
 
-@_register
-class Adamax(_adamax.Adamax, Optimizer): ...
+class Adadelta(_adadelta.Adadelta, Optimizer):
+    """Adadelta, in place of `keras.optimizers.Adadelta`."""
 
 
-@_register
-class Lamb(_lamb.Lamb, Optimizer): ...
+class Adamax(_adamax.Adamax, Optimizer):
+    """Adamax, in place of `keras.optimizers.Adamax`."""
 
 
-@_register
-class Muon(_muon.Muon, Optimizer): ...
+class Lamb(_lamb.Lamb, Optimizer):
+    """LAMB, in place of `keras.optimizers.Lamb`."""
 
 
-@_register
-class Nadam(_nadam.Nadam, Optimizer): ...
+class Muon(_muon.Muon, Optimizer):
+    """Muon, in place of `keras.optimizers.Muon`."""
 
 
-@_register
-class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer): ...
+class Nadam(_nadam.Nadam, Optimizer):
+    """Nadam, in place of `keras.optimizers.Nadam`."""
+
+
+class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer):
+    """Schedule-free AdamW, in place of `keras.optimizers.ScheduleFreeAdamW`."""
+
+
+# Not by a decorator, which hides a class's arguments from editors.
+for _class in _classes_in(globals()):
+    _register(_class)

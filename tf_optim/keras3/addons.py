@@ -34,48 +34,37 @@ __all__ = [
 ]
 
 _Schedule: _Any = _keras.optimizers.schedules.LearningRateSchedule
-_register = _spellings.registering(_keras)
 
 
-@_register
 class AdamW(_decoupled.AdamW, _spellings.ChosenDecay, _Optimizer): ...
 
 
-@_register
 class SGDW(_decoupled.SGDW, _spellings.ChosenDecay, _Optimizer): ...
 
 
-@_register
 class LAMB(_lamb.LAMB, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class RectifiedAdam(_rectified.RectifiedAdam, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class AdaBelief(_rectified.AdaBelief, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class LazyAdam(_adam.LazyAdam, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class MultiOptimizer(_multi.MultiOptimizer, _Optimizer): ...
 
 
-@_register
 class Lookahead(_wrappers.Lookahead, _Optimizer):
     __doc__ = _wrappers.Lookahead.__doc__
 
 
-@_register
 class SWA(_wrappers.SWA, _Optimizer):
     __doc__ = _wrappers.SWA.__doc__
 
 
-@_register
 class MovingAverage(_wrappers.MovingAverage, _Optimizer):
     __doc__ = _wrappers.MovingAverage.__doc__
 
@@ -84,28 +73,27 @@ class AverageModelCheckpoint(_checkpoint.AverageModelCheckpoint, _keras.callback
     __doc__ = _checkpoint.AverageModelCheckpoint.__doc__
 
 
-@_register
 class CyclicalLearningRate(_cyclical.CyclicalLearningRate, _Schedule):
     __doc__ = _cyclical.CyclicalLearningRate.__doc__
     _revive = staticmethod(_keras.saving.deserialize_keras_object)
 
 
-@_register
 class TriangularCyclicalLearningRate(
     _cyclical.TriangularCyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.TriangularCyclicalLearningRate.__doc__
 
 
-@_register
 class Triangular2CyclicalLearningRate(
     _cyclical.Triangular2CyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.Triangular2CyclicalLearningRate.__doc__
 
 
-@_register
 class ExponentialCyclicalLearningRate(
     _cyclical.ExponentialCyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.ExponentialCyclicalLearningRate.__doc__
+
+
+_spellings.register(_keras, [globals()[name] for name in __all__])

@@ -7,6 +7,7 @@ import tensorflow as _tf
 from tf_optim._base import scalars as _scalars
 from tf_optim._config import arguments as _types
 from tf_optim._keras.identifiers import Identifiers as _Identifiers
+from tf_optim._keras.identifiers import classes_in as _classes_in
 from tf_optim._rules import adadelta as _adadelta
 from tf_optim._rules import adafactor as _adafactor
 from tf_optim._rules import adagrad as _adagrad
@@ -73,48 +74,37 @@ _StockAdadelta: _Any = _keras.optimizers.legacy.Adadelta
 _StockFtrl: _Any = _keras.optimizers.legacy.Ftrl
 
 
-@_register
 class Adam(_adam.Adam, Optimizer, _StockAdam): ...
 
 
-@_register
 class AdamW(_adam.AdamW, Adam): ...
 
 
-@_register
 class LazyAdam(_adam.LazyAdam, Adam): ...
 
 
-@_register
 class MultistepAdam(_adam.MultistepAdam, Adam): ...
 
 
-@_register
 class AdamWeightDecay(_adam.AdamWeightDecay, Adam): ...
 
 
-@_register
 class BlocksparseAdam(_adam.BlocksparseAdam, Adam): ...
 
 
-@_register
 class SGD(_sgd.SGD, Optimizer, _StockSGD): ...
 
 
-@_register
 class Adafactor(_adafactor.Adafactor, Optimizer): ...
 
 
-@_register
 class Adagrad(_adagrad.Adagrad, Optimizer, _StockAdagrad): ...
 
 
-@_register
 class RMSprop(_rmsprop.RMSprop, Optimizer, _StockRMSprop):
     _slot_aliases = {"v": "rms", "mean": "mg"}
 
 
-@_register
 class Ftrl(_ftrl.Ftrl, Optimizer, _StockFtrl):
     def __init__(  # the stock class takes `name` before its last two arguments
         self,
@@ -131,32 +121,25 @@ class Ftrl(_ftrl.Ftrl, Optimizer, _StockFtrl):
         self._construct(locals())
 
 
-@_register
 class Lion(_lion.Lion, Optimizer): ...
 
 
-@_register
 class YellowFin(_yellowfin.YellowFin, Optimizer): ...
 
 
-@_register
 class Adadelta(_adadelta.Adadelta, Optimizer, _StockAdadelta):
     _slot_aliases = {"v": "accum_grad", "delta": "accum_var"}
 
 
-@_register
 class Adamax(_adamax.Adamax, Optimizer, _StockAdamax): ...
 
 
-@_register
 class Lamb(_lamb.Lamb, Optimizer): ...
 
 
-@_register
 class Muon(_muon.Muon, Optimizer): ...
 
 
-@_register
 class Nadam(_nadam.V2Nadam, Optimizer):
     def _get_setting(self, name: str) -> _Any:
         """The stock class shows its `schedule_decay` as `decay`."""
@@ -165,5 +148,9 @@ class Nadam(_nadam.V2Nadam, Optimizer):
         return super()._get_setting(name)
 
 
-@_register
 class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer): ...
+
+
+# Not by a decorator, which hides a class's arguments from editors.
+for _class in _classes_in(globals()):
+    _register(_class)

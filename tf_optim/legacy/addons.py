@@ -35,7 +35,6 @@ __all__ = [
 _Schedule: _Any = _keras.optimizers.schedules.LearningRateSchedule
 _StockAdam: _Any = _keras.optimizers.legacy.Adam
 _StockSGD: _Any = _keras.optimizers.legacy.SGD
-_register = _spellings.registering(_keras)
 
 
 class _ChosenDecay(_spellings.ChosenDecay):
@@ -59,35 +58,27 @@ def _revive_function(saved: _Any) -> _Any:
     return _keras.utils.deserialize_keras_object(saved)
 
 
-@_register
 class AdamW(_decoupled.AdamW, _ChosenDecay, _Optimizer, _StockAdam): ...
 
 
-@_register
 class SGDW(_decoupled.SGDW, _ChosenDecay, _Optimizer, _StockSGD): ...
 
 
-@_register
 class LAMB(_lamb.LAMB, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class RectifiedAdam(_rectified.RectifiedAdam, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class AdaBelief(_rectified.AdaBelief, _spellings.Addon, _Optimizer): ...
 
 
-@_register
 class LazyAdam(_adam.LazyAdam, _spellings.Addon, _Optimizer, _StockAdam): ...
 
 
-@_register
 class MultiOptimizer(_multi.MultiOptimizer, _Optimizer): ...
 
 
-@_register
 class Lookahead(_wrappers.Lookahead, _Optimizer):
     __doc__ = _wrappers.Lookahead.__doc__
 
@@ -97,12 +88,10 @@ class Lookahead(_wrappers.Lookahead, _Optimizer):
         return inner._slot_aliases | {"average": "slow"}
 
 
-@_register
 class SWA(_wrappers.SWA, _Optimizer):
     __doc__ = _wrappers.SWA.__doc__
 
 
-@_register
 class MovingAverage(_wrappers.MovingAverage, _Optimizer):
     __doc__ = _wrappers.MovingAverage.__doc__
 
@@ -111,28 +100,27 @@ class AverageModelCheckpoint(_checkpoint.AverageModelCheckpoint, _keras.callback
     __doc__ = _checkpoint.AverageModelCheckpoint.__doc__
 
 
-@_register
 class CyclicalLearningRate(_cyclical.CyclicalLearningRate, _Schedule):
     __doc__ = _cyclical.CyclicalLearningRate.__doc__
     _revive = staticmethod(_revive_function)
 
 
-@_register
 class TriangularCyclicalLearningRate(
     _cyclical.TriangularCyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.TriangularCyclicalLearningRate.__doc__
 
 
-@_register
 class Triangular2CyclicalLearningRate(
     _cyclical.Triangular2CyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.Triangular2CyclicalLearningRate.__doc__
 
 
-@_register
 class ExponentialCyclicalLearningRate(
     _cyclical.ExponentialCyclicalLearningRate, CyclicalLearningRate
 ):
     __doc__ = _cyclical.ExponentialCyclicalLearningRate.__doc__
+
+
+_spellings.register(_keras, [globals()[name] for name in __all__])

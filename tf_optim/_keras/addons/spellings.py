@@ -2,28 +2,32 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
 
 import tensorflow as tf
 
 from tf_optim._base import checks, scalars, views
+from tf_optim._config import grouping
 from tf_optim._keras.optimizer import Optimizer
 
 NAMESPACE = "addons."
-_Class = TypeVar("_Class", bound=type)
 _OUTPUT_INDEX = re.compile(r"(?<!\(\?):0(?=$|[$|)])")  # which ends a name, and is not in a path
 
 
-def registering(keras: Any) -> Callable[[_Class], _Class]:
-    """A decorator. A class also answers to its name in Addons' files, unless Addons' own does."""
-
-    def register(cls: _Class) -> _Class:
+def register(keras: Any, classes: Iterable[type]) -> None:
+    """Each also answers to its name in Addons' files, unless Addons' own class does."""
+    for cls in (each for each in classes if hasattr(each, "get_config")):
         keras.utils.register_keras_serializable("tf_optim", NAMESPACE + cls.__name__)(cls)
         keras.utils.get_custom_objects().setdefault(f"Addons>{cls.__name__}", cls)
-        return cls
 
-    return register
+
+def _without_output_index(name: str, part: Any) -> Any:
+    if name == "exclude_from_weight_decay" and grouping.holds_variables(part):
+        return part
+    if grouping.holds_variables(part):
+        return grouping.Match(part).as_patterns()[0]
+    return _OUTPUT_INDEX.sub("$", checks.regex(name, part))
 
 
 class Addon(Optimizer):
@@ -44,8 +48,9 @@ class Addon(Optimizer):
         for holder in (given, options):
             for name in ("exclude_from_weight_decay", "exclude_from_layer_adaptation"):
                 if holder.get(name) is not None:
-                    patterns = checks.regexes(name, holder[name])
-                    holder[name] = [_OUTPUT_INDEX.sub("$", pattern) for pattern in patterns]
+                    is_list = isinstance(holder[name], list | tuple)
+                    parts = holder[name] if is_list else checks.regexes(name, holder[name])
+                    holder[name] = [_without_output_index(name, part) for part in parts]
         return given
 
 

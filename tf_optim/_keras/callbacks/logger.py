@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_optim._base import checks, compat
 from tf_optim._keras import loss_scale
 from tf_optim._keras.callbacks.base import OptimizerCallback
-from tf_optim._state.state import ITERATIONS, LEARNING_RATE, SKIPPED_STEPS
+from tf_optim._state.state import ITERATIONS, SKIPPED_STEPS
 from tf_optim._step import report
 from tf_optim._step.inputs import StepInputs
 
@@ -28,7 +28,7 @@ class OptimizerLogger(OptimizerCallback):
     | `grad_norm_max` | the largest of the epoch's updates |
     | `grad_norm/<group>` | of a named group, in the latest update or skipped step |
     | `skipped_steps` | so far; the stock loss-scaling wrappers do not report those they skip |
-    | `learning_rate` | the optimizer's own, before any group's setting |
+    | `learning_rate` | for the next update, with any warm-up, before any group's setting |
     | `learning_rate/<group>` | the largest learning rate in that group, for the next update |
     | `loss_scale` | if the loss is scaled |
     | `tuned_rate`, `tuned_momentum` | under YellowFin |
@@ -118,7 +118,6 @@ class OptimizerLogger(OptimizerCallback):
         optimizer = self._optimizer
         state, inputs = optimizer._get_state(), StepInputs(optimizer._hyperparameters())
         values = report.logs(state, optimizer._resolver, inputs)
-        values[LEARNING_RATE] = float(inputs.read((0, LEARNING_RATE)))
         scale = loss_scale.current_scale(self._outer)
         if scale is not None:
             values["loss_scale"] = scale

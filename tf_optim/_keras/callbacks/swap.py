@@ -1,14 +1,73 @@
 """Puts the averaged weights in the model whenever it is scored."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from tf_optim._base import checks
+import numpy as np
+import tensorflow as tf
+
+from tf_optim._base import checks, views
+from tf_optim._keras import batch_norm
 from tf_optim._keras.callbacks.base import OptimizerCallback
 from tf_optim._state.state import ITERATIONS
 from tf_optim._state.variable import VariableState
 from tf_optim._step import averaging
 
 Logs = dict[str, Any] | None
+
+
+class _SwappedStatistics:
+    """The batch statistics of the average, and meanwhile those of training."""
+
+    def __init__(self, data: Any, batch_size: int | None, steps: int | None) -> None:
+        if data is None and (batch_size, steps) != (None, None):
+            raise ValueError("`bn_batch_size` and `bn_steps` need `bn_data`.")
+        if isinstance(data, Iterator) and steps is None:
+            raise ValueError("`bn_data` is read many times, so a generator needs `bn_steps`.")
+        self._arguments = data, batch_size, steps
+        self._source: batch_norm.Statistics | None = None
+        self._layers: list[Any] = []  # which `_source` was traced for
+        self._swapped: list[tuple[tf.Variable, tf.Tensor, tf.Tensor]] = []  # old and new values
+
+    def check(self, model: Any) -> None:
+        """Bad data should fail before the first epoch, and not after it."""
+        if self._arguments[0] is not None and model.built:
+            self._source_for(model)
+
+    def _source_for(self, model: Any) -> batch_norm.Statistics:
+        layers = [model, *batch_norm.norms_of(model)]
+        if self._source is None or layers != self._layers:
+            self._source, self._layers = batch_norm.Statistics(model, *self._arguments), layers
+        return self._source
+
+    def refresh(self, model: Any, is_new: bool) -> None:
+        """`is_new` says whether the average has only just entered the model."""
+        if self._swapped and not is_new:
+            return
+        if self._arguments[0] is None:
+            if batch_norm.norms_of(model):
+                warnings.warn(
+                    "The model has BatchNormalization, whose statistics suit the training weights "
+                    "and can make their average score far worse. Give some training inputs to "
+                    "`SwapEMAWeights(bn_data=...)`.",
+                    stacklevel=2,
+                )
+            return
+        source = self._source_for(model)
+        copies = batch_norm.copies_of(source.variables)
+        old = list(map(views.stored_value, copies))
+        source.update()
+        self._swapped = list(zip(copies, old, map(views.stored_value, copies), strict=True))
+
+    def _are_in_place(self) -> bool:
+        return all(np.array_equal(views.stored_value(v), new) for v, _, new in self._swapped)
+
+    def give_back(self) -> None:
+        """Statistics that were loaded or trained meanwhile stay."""
+        for variable, old, _ in self._swapped if self._are_in_place() else ():
+            variable.assign(old, read_value=False)
+        self._swapped = []
 
 
 class SwapEMAWeights(OptimizerCallback):
@@ -25,11 +84,25 @@ class SwapEMAWeights(OptimizerCallback):
         swap_on_epoch: Also puts the average in the model after an epoch without validation, for
             the callbacks that are listed after this one.
         optimizer: The one with the average, if it is not `model.optimizer`.
+        bn_data: Inputs for `update_bn`, which then gives BatchNormalization layers the statistics
+            of the average whenever that is put in the model. Those of training come back with
+            the training weights. A few dozen batches are enough.
+        bn_batch_size: The `batch_size` of `update_bn`.
+        bn_steps: Its `steps`.
     """
 
-    def __init__(self, swap_on_epoch: bool = False, *, optimizer: Any = None) -> None:
+    def __init__(
+        self,
+        swap_on_epoch: bool = False,
+        *,
+        optimizer: Any = None,
+        bn_data: Any = None,
+        bn_batch_size: int | None = None,
+        bn_steps: int | None = None,
+    ) -> None:
         super().__init__(optimizer)
         self.swap_on_epoch = checks.flag("swap_on_epoch", swap_on_epoch)
+        self._statistics = _SwappedStatistics(bn_data, bn_batch_size, bn_steps)
         self._in_fit = False
         self._entered: list[VariableState] = []
         self._at_epoch_end: dict[VariableState, Any] = {}  # the weights, sharing their memory
@@ -44,16 +117,25 @@ class SwapEMAWeights(OptimizerCallback):
 
     def _enter(self, var_states: list[VariableState]) -> list[VariableState]:
         variables = [var_state.source for var_state in var_states]
-        return self._optimizer._enter_eval_mode(variables, "SwapEMAWeights")
+        entered = self._optimizer._enter_eval_mode(variables, "SwapEMAWeights")
+        state = self._optimizer._get_state()
+        # `fit` may have put the average in the model before it tells the callbacks of its end.
+        if entered or (
+            self._in_fit and any(averaging.holds_average(state, v) for v in state.var_states)
+        ):
+            self._statistics.refresh(self.model, bool(entered))
+        return entered
 
     def on_train_begin(self, logs: Logs = None) -> None:
         averaging.check_enabled(self._optimizer._resolver)
+        self._statistics.check(self.model)
         self._in_fit = True
         self._optimizer._store(_keeps_training_weights=True)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._at_epoch_end = {}
         averaging.resume(self._optimizer._get_state(), self._trainable())
+        self._statistics.give_back()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if self.swap_on_epoch:
@@ -62,19 +144,21 @@ class SwapEMAWeights(OptimizerCallback):
         self._updates_at_epoch_end = self._optimizer._get_state().count(ITERATIONS)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        before, self._at_epoch_end, self._in_fit = self._at_epoch_end, {}, False
+        before, self._at_epoch_end = self._at_epoch_end, {}
         var_states = self._trainable()
         if self._updates_at_epoch_end == self._optimizer._get_state().count(ITERATIONS):
             # Weights that an earlier callback has restored, as EarlyStopping does, are to stay.
             var_states = [v for v in var_states if v not in before or averaging.holds(v, before[v])]
         self._enter(var_states)
+        self._in_fit = False
         self._optimizer._store(_keeps_training_weights=False)
 
     def on_test_begin(self, logs: Logs = None) -> None:
         self._entered = self._enter(self._trainable())
 
     def on_test_end(self, logs: Logs = None) -> None:
-        if not self._in_fit:
+        if not self._in_fit and self._entered:
             averaging.leave_eval_mode(self._optimizer._get_state(), self._entered)
+            self._statistics.give_back()
 
     on_predict_begin, on_predict_end = on_test_begin, on_test_end

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tf_optim._base import checks, front_ends
-from tf_optim._config.grouping import Group, layerwise_decay
+from tf_optim._config.grouping import Group
+from tf_optim._config.recipes import layerwise_decay
 from tf_optim._keras import config, identifiers
 from tf_optim._loaders.config import files, limits, saved, scalars, schedules, sections
 from tf_optim._step.loss_scale import Policy

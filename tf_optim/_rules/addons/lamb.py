@@ -29,6 +29,7 @@ class PublishedLambRule(LambRule):
             starts as a copy of `exclude_from_weight_decay`.
     """
 
+    pattern_settings = ("exclude_from_layer_adaptation",)
     title = "addons.LAMB"
     adjustable = ("beta_1", "beta_2", "weight_decay")
     owns_decay = True

@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
 
     sizes = f"{len(corpus.training):,} bytes to train on, {len(corpus.held_out):,} held out"
     print(f"Text: {corpus.name}, {sizes}")
-    summary = optimizer.summary(print_fn=lambda _: None)
+    summary = optimizer.summary(print_fn=lambda _: None, per_variable=True)
     print(f"{type(loss_scale.unwrapped(optimizer)).__name__}: {summary.splitlines()[-1]}")
     curves = training.train(model, optimizer, corpus, steps, optimizer.seed, callbacks=callbacks)
 
