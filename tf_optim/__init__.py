@@ -144,4 +144,4 @@ def _register_with(package: str, front_end: str) -> None:
 _library.load()
 if _front_ends.has_keras3():
     _register_with("keras", "keras3")
-_register_with(_front_ends.legacy_package(), "keras2")  # which imports `legacy`
+_register_with(_front_ends.legacy_package(), "legacy")  # which ends by importing `keras2`

@@ -269,6 +269,7 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
         assert float(optimizer.variables[-1]) == 7.0
     elif front == "keras2":
         assert fields.without_default_strategy().keys() & vars(optimizer).keys()
+        assert fields.for_saved_model().keys() <= vars(optimizer).keys()
         assert fields.count_indexed() == 1 and {*fields.TRACKED} <= vars(optimizer).keys()
         assert fields.loss_scale_variables().keys() == {"current_loss_scale", "good_steps"}
     else:

@@ -46,7 +46,8 @@ def test_it_sets_the_means_over_the_batches_and_nothing_else(keras, kind):
     model, norm = with_norms(keras)
     before = bits(model.variables)
     tf_optim.update_bn(model, **DATA[kind](keras))
-    variances = [part.var(0) for part in np.split(X, [8, 16])]
+    order = np.random.default_rng(0).permutation(21) if kind == "array" else slice(None)
+    variances = [part.var(0) for part in np.split(X[order], [8, 16])]
     np.testing.assert_allclose(norm.moving_mean.numpy(), X.mean(0), 1e-5)
     np.testing.assert_allclose(
         norm.moving_variance.numpy(), np.average(variances, 0, [8, 8, 5]), 1e-5
@@ -62,10 +63,43 @@ def test_replicas_agree_even_if_one_has_no_samples(keras, mirrored_strategy):
         np.testing.assert_allclose(copy.numpy(), X.mean(0), 1e-5)
 
 
+def test_a_shared_layer_in_a_traced_call_and_one_that_is_called_for_inference(keras):
+    class Twice(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.fixed, self.shared = (
+                keras.layers.BatchNormalization(momentum=0.999) for _ in range(2)
+            )
+            self.fixed.build((None, 4)), self.shared.build((None, 4))
+
+        @tf.function
+        def call(self, x, training=False):
+            self.fixed(x, training=False)
+            return self.shared(x, training=training) + self.shared(x + 10, training=training)
+
+    model = Twice()
+    model(X, training=True)
+    before = bits(model.fixed.weights)
+    tf_optim.update_bn(model, X, batch_size=21)
+    np.testing.assert_allclose(model.shared.moving_mean.numpy(), X.mean(0) + 5, 1e-3)
+    np.testing.assert_allclose(model.shared.moving_variance.numpy(), X.var(0), 1e-3)
+    assert bits(model.fixed.weights) == before
+
+
+def test_sorted_arrays_are_shuffled(keras):
+    model, norm = with_norms(keras)
+    tf_optim.update_bn(model, np.repeat([[-1.0] * 4, [1.0] * 4], 256, 0))
+    assert norm.moving_variance.numpy().min() > 0.9
+
+
 def test_bad_data_changes_nothing(keras):
     model, _ = with_norms(keras)
     before = bits(model.variables)
-    for x, cause in ((batches().repeat(), "endless"), (X * np.nan, "not finite")):
+    for x, cause in (
+        (batches().repeat(), "endless"),
+        (X * np.nan, "not finite"),
+        (batches().take(0), "no batch"),
+    ):
         with pytest.raises(ValueError, match=cause):
             tf_optim.update_bn(model, x)
     assert not changed(before, bits(model.variables))

@@ -103,6 +103,60 @@ def test_each_file_resumes_exactly(name, wrapper, state_dtype, tmp_path):
     assert not wrapper or resumed.optimizer.loss_scale == model.optimizer.loss_scale == 8
 
 
+def test_a_saved_model_loads(tmp_path):
+    model, ids = training.compiled(keras, ours.Adam()), training.make_data(1)[0]
+    training.fit(model)
+    model.save(tmp_path)
+    for loaded in (keras.models.load_model(tmp_path), tf.saved_model.load(tmp_path)):
+        np.testing.assert_allclose(loaded(ids), model(ids), 1e-6)  # its graph fuses ops
+
+
+class Residual(keras.layers.Layer):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.dense = keras.layers.Dense(4, "tanh")
+
+    def call(self, x):
+        return x + self.dense(x)
+
+
+class Stacked(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.first, self.second = Residual(), Residual()
+
+    def call(self, x):
+        return self.second(self.first(x))
+
+
+def two_towers():
+    x = keras.Input((4,))
+    return keras.Model(x, keras.layers.Add()([Residual()(Residual()(x)) for _ in range(2)]))
+
+
+@pytest.mark.filterwarnings("error::UserWarning:tf_optim")
+@pytest.mark.parametrize("make", [Stacked, two_towers])
+def test_state_and_groups_survive_the_names_that_a_load_gives(make, tmp_path):
+    """It drops a subclassed model's prefix, and numbers layers in another order."""
+    keras.backend.clear_session()
+    model, x, path = make(), np.random.default_rng(0).normal(size=(8, 4)), tmp_path / "run.keras"
+    model(x)
+    model.compile(ours.AdamW(0.05, groups=tf_optim.layerwise_decay(model, 0.5)), "mse")
+    model.fit(x, -x, verbose=0)
+    model.save(path)
+    keras.backend.clear_session()
+    resumed = keras.models.load_model(path, {"Residual": Residual, "Stacked": Stacked})
+    for each in (model, resumed):
+        each.fit(x, -x, shuffle=False, verbose=0)
+    assert bits(resumed.weights) == bits(model.weights)
+
+
+@pytest.mark.parametrize("module", ["legacy", "keras2", "keras2.addons"])
+def test_either_family_may_be_the_first_import(module):
+    code = f"import tf_optim.{module}, sys; print('Adam' in vars(sys.modules['tf_optim.keras2']))"
+    assert run_python(code).strip() == "True"
+
+
 def test_the_stock_wrapper_loads_a_state_of_another_length(tmp_path):
     model = training.compiled(
         keras, keras.mixed_precision.LossScaleOptimizer(ours.Adam(use_ema=True))

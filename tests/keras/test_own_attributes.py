@@ -13,7 +13,7 @@ from tests.keras.subclasses import assert_like_stock, trained, variables_of
 def added_names(front, front_end):
     ours, stock = front_end.Adam, stock_family(front).Adam()
     names = [name for name in inspect.signature(ours).parameters if not hasattr(stock, name)]
-    return [*names, "decay"]
+    return [*names, "decay", "grad_norm", "skipped_steps"]
 
 
 @pytest.mark.parametrize("where", ["__init__", "build"])

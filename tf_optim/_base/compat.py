@@ -500,6 +500,11 @@ class Keras2Fields:
         is_default = strategy_of(self.optimizer) is distribute_lib._get_default_strategy()
         return {"_distribution_strategy": None} if is_default else {}
 
+    def for_saved_model(self) -> dict[str, Any]:
+        """A load makes a stock optimizer in its place, and needs values for all that that has."""
+        listed = tf.__internal__.tracking.wrap([self.counter])
+        return {"_iterations": self.counter, "_variables": listed}
+
     def count_indexed(self) -> int:
         return len(self.optimizer._index_dict) if "_index_dict" in vars(self.optimizer) else 0
 

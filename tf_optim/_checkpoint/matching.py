@@ -43,6 +43,16 @@ def _numbered_parts(path: str) -> list[tuple[str, int]]:
     return parts
 
 
+def _without_model_name(paths: list[str], others: list[str]) -> list[str]:
+    """tf_keras starts a subclassed model's paths with its name, except when it loads the model."""
+    if len({path.partition("/")[0] for path in paths}) != 1 or not others:
+        return paths
+    shorter = [path.partition("/")[2] for path in paths]
+    own, wanted = set(map(unnumbered, shorter)), set(map(unnumbered, others))
+    fits = all("/" in path for path in shorter) and (own <= wanted or wanted <= own)
+    return shorter if fits and wanted.isdisjoint(map(unnumbered, paths)) else paths
+
+
 class Renumbering:
     """By how much the numbers of automatic names have moved, as far as earlier pairs show."""
 
@@ -104,6 +114,8 @@ class _Matcher:
         self._evidence, self._renumbering = evidence, renumbering
         self._old_paths = [identity.path or "" for identity in saved]
         self._new_paths = [identity.path or "" for identity in current]
+        self._old_paths = _without_model_name(self._old_paths, self._new_paths)
+        self._new_paths = _without_model_name(self._new_paths, self._old_paths)
         self._old, self._new = (
             [tuple(_numbered_parts(path)) for path in paths]
             for paths in (self._old_paths, self._new_paths)
@@ -115,6 +127,7 @@ class _Matcher:
     def run(self) -> Pairing:
         if self._evidence.by_values:
             self._add(self._by_moved_numbers())
+            self._add(self._by_exchanged_numbers())
         self._add(self._by_name())
         if self._evidence.by_values:
             self._add(self._by_values())
@@ -216,6 +229,17 @@ class _Matcher:
             for path, parts, saved in zip(self._old_paths, self._old, self._saved, strict=True)
         )
         return found if gain >= 0 else {}
+
+    def _by_exchanged_numbers(self) -> dict[int, int]:
+        """Keras may give the same automatic names out in another order when it loads a model."""
+        if not (self._evidence.weights_loaded and self._evidence.whole_list):
+            return {}
+        found: dict[int, int] = {}
+        for old, new in self._open_classes():
+            pairs = dict(self._equal_values(old, new))
+            is_exchanged = any(self._new[k] != self._old[j] for k, j in pairs.items())
+            found |= pairs if is_exchanged and len(pairs) == len(old) == len(new) else {}
+        return found
 
     def _by_order(self) -> dict[int, int]:
         """Renumbered paths, where each class has as many saved as current."""

@@ -49,7 +49,10 @@ def warn(
             "which `layerwise_decay` scales. To overrule that, list a `Group` before its groups."
         )
     if first:
-        _warn_of_groups([g for g, acts in effects.items() if not acts and g not in overruled])
+        # An earlier group may well take over one depth of a layer-wise decay.
+        decays = any(acts for group, acts in effects.items() if isinstance(group, Depth))
+        idle = [g for g, acts in effects.items() if not acts and g not in overruled]
+        _warn_of_groups([group for group in idle if not (decays and isinstance(group, Depth))])
         _warn_of_rule_patterns(resolver, variables, configs)
 
 

@@ -124,3 +124,23 @@ class SettingAndMethod(Setting):
         if optimizer is None:
             return self._method
         return vars(optimizer).get(self._name) or self._method.__get__(optimizer, owner)
+
+
+class Result(Setting):
+    """A read-only property that the stock class lacks, so a subclass may have its own."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        super().__init__(read.__name__)
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        if optimizer is None:
+            return self
+        return (
+            vars(optimizer)[self._name] if self._name in vars(optimizer) else self._read(optimizer)
+        )
+
+    def __set__(self, optimizer: Any, value: Any) -> None:
+        if not optimizer._may_be_own(self._name):
+            raise AttributeError(f"`{self._name}` cannot be set.")
+        vars(optimizer)[self._name] = value

@@ -43,20 +43,34 @@ class Identifiers:
     def _package(self) -> Any:
         return front_ends.named(self._front_end)
 
-    def get(self, identifier: Any) -> Any:
+    def get(self, identifier: Any, *, use_legacy_optimizer: bool = False) -> Any:
         """The tf_optim optimizer for a name or a config. An optimizer is returned as it is."""
+        if use_legacy_optimizer:
+            return Identifiers("legacy").get(identifier)
         if isinstance(identifier, str):
             return self._class_named(identifier, None)()
         if isinstance(identifier, Mapping):
             return self.deserialize(identifier)
         return self._package.Optimizer._keras.optimizers.get(identifier)
 
-    def serialize(self, optimizer: Any) -> Any:
+    def serialize(self, optimizer: Any, **format: Any) -> Any:
         """An optimizer's class and config, as a dict that `deserialize` takes."""
-        return self._package.Optimizer._keras.optimizers.serialize(optimizer)
+        return self._package.Optimizer._keras.optimizers.serialize(optimizer, **format)
 
-    def deserialize(self, config: Mapping[str, Any], custom_objects: Any = None) -> Any:
-        """Creates an optimizer from its class and config. A stock class gives way to ours."""
+    def deserialize(
+        self,
+        config: Mapping[str, Any],
+        custom_objects: Any = None,
+        use_legacy_format: bool = False,
+        *,
+        use_legacy_optimizer: bool = False,
+    ) -> Any:
+        """Creates an optimizer from its class and config, in either format.
+
+        A stock class gives way to ours.
+        """
+        if use_legacy_optimizer:
+            return Identifiers("legacy").deserialize(config, custom_objects)
         if not (isinstance(config, Mapping) and {"class_name", "config"} <= config.keys()):
             raise ValueError(
                 f'Expected a dict with "class_name" and "config". Got: {config!r:.200}'

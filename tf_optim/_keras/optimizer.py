@@ -115,7 +115,7 @@ class Optimizer(SteppingOptimizer):
 
     # Reading
 
-    @property
+    @arguments.Result
     def active_backend(self) -> str:
         """What the latest step used, or the first one will: "native", "portable" or "hooks".
 
@@ -127,12 +127,12 @@ class Optimizer(SteppingOptimizer):
         chosen = chosen or [choice.choose(self._config.options.backend, "", tf.float32)]
         return next((each.name for each in chosen if each.name != "native"), "native")
 
-    @property
+    @arguments.Result
     def grad_norm(self) -> tf.Variable:
         """The global norm of the latest update's gradient, unscaled and before clipping."""
         return self._scalar(GRAD_NORM, tf.float32)
 
-    @property
+    @arguments.Result
     def skipped_steps(self) -> tf.Variable:
         """How many calls were skipped, for a non-finite gradient or a `norm_scale` of 0."""
         return self._scalar(SKIPPED_STEPS, tf.int64)

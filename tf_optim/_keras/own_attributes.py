@@ -27,7 +27,10 @@ class OwnAttributes:
     @classmethod
     def _list_names(cls) -> None:
         if is_ours(cls):
-            cls._added_settings = arguments.keyword_only(cls.__init__) - {*cls._stock_settings}
+            members = (item for base in cls.__mro__ for item in vars(base).items())
+            results = {name for name, member in members if isinstance(member, arguments.Result)}
+            added = arguments.keyword_only(cls.__init__) - {*cls._stock_settings}
+            cls._added_settings = added | results
             cls._private_names = _private_names_of(cls) - cls._points.all
             return
         for name in sorted(cls._private_names.intersection(vars(cls)) - {"_overrides"}):

@@ -137,7 +137,9 @@ class Rule(checks.Record, abc.ABC):
         refused = [name for name in changes if getattr(self, name, None) is None]
         refused += [n for n in grouping.ROUTING if n in settings and n not in self.routed_by]
         for name in refused:
-            raise ValueError(f"A group sets `{name}`, but this {type(self).__name__} has none.")
+            hint = " It is for Muon, as `muon_groups` is." * (name in grouping.ROUTING)
+            own = self.title or type(self).__name__.removesuffix("Rule")
+            raise ValueError(f"A group sets `{name}`, but this {own} has none.{hint}")
         return dataclasses.replace(self, **changes) if changes else self
 
     def for_variable(

@@ -51,7 +51,8 @@ class LossScaleOptimizer(_scaling.TfKerasWrapper, _StockWrapper):
     # A file has the state where it would be without this wrapper.
 
     def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name not in ("inner_optimizer", "_optimizer")]
+        hidden = "inner_optimizer", "_optimizer", "variables"
+        return [name for name in super().__dir__() if name not in hidden]
 
     def save_own_variables(self, store: Any) -> None:
         self.inner_optimizer.save_own_variables(store)

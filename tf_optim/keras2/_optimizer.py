@@ -264,6 +264,14 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
 
     # Saving
 
+    def __dir__(self) -> list[str]:
+        # A load reads each name here, and this one would match the state before the weights are in.
+        return [name for name in super().__dir__() if name != "variables"]
+
+    def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
+        stock = compat.Keras2Fields(self).for_saved_model() if exporting else {}
+        return stock | super().checkpoint_children(exporting)
+
     def _load(self, saved: snapshot.Snapshot, restore: compat.Restore | None = None) -> None:
         self._store(_saved_list=())
         super()._load(saved, restore)

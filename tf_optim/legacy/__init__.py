@@ -4,6 +4,7 @@ from typing import Any as _Any
 
 import tensorflow as _tf
 
+from tf_optim._base import front_ends as _front_ends
 from tf_optim._base import scalars as _scalars
 from tf_optim._config import arguments as _types
 from tf_optim._keras.identifiers import Identifiers as _Identifiers
@@ -154,3 +155,5 @@ class ScheduleFreeAdamW(_schedule_free.ScheduleFreeAdamW, Optimizer): ...
 # Not by a decorator, which hides a class's arguments from editors.
 for _class in _classes_in(globals()):
     _register(_class)
+
+_front_ends.named("keras2")  # whose classes a load under this Keras must find too

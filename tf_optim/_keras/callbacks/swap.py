@@ -89,6 +89,7 @@ class SwapEMAWeights(OptimizerCallback):
             the training weights. A few dozen batches are enough.
         bn_batch_size: The `batch_size` of `update_bn`.
         bn_steps: Its `steps`.
+        bn_model: Its `model`, if that is only a part of the one that trains, as a GAN's generator.
     """
 
     def __init__(
@@ -99,10 +100,12 @@ class SwapEMAWeights(OptimizerCallback):
         bn_data: Any = None,
         bn_batch_size: int | None = None,
         bn_steps: int | None = None,
+        bn_model: Any = None,
     ) -> None:
         super().__init__(optimizer)
         self.swap_on_epoch = checks.flag("swap_on_epoch", swap_on_epoch)
         self._statistics = _SwappedStatistics(bn_data, bn_batch_size, bn_steps)
+        self._bn_model = bn_model
         self._in_fit = False
         self._entered: list[VariableState] = []
         self._at_epoch_end: dict[VariableState, Any] = {}  # the weights, sharing their memory
@@ -123,12 +126,12 @@ class SwapEMAWeights(OptimizerCallback):
         if entered or (
             self._in_fit and any(averaging.holds_average(state, v) for v in state.var_states)
         ):
-            self._statistics.refresh(self.model, bool(entered))
+            self._statistics.refresh(self._bn_model or self.model, bool(entered))
         return entered
 
     def on_train_begin(self, logs: Logs = None) -> None:
         averaging.check_enabled(self._optimizer._resolver)
-        self._statistics.check(self.model)
+        self._statistics.check(self._bn_model or self.model)
         self._in_fit = True
         self._optimizer._store(_keeps_training_weights=True)
 

@@ -40,10 +40,10 @@ def _without_stock_keys(tree: dict[str, Any]) -> dict[str, Any]:
 def _class_name(saved: str | None, tree: dict[str, Any]) -> str:
     """Without a class, the optimizer's own name tells. Keras 3 numbers those."""
     name = identifiers.plain_name(saved or re.sub(r"_\d+$", "", tree.pop("name")))
-    if name.lower() != "lamb" and "weight_decay_rate" in tree and name != "addons.LAMB":
-        # Hugging Face's AdamWeightDecay corrects the bias, unlike ours of that name.
+    if "weight_decay_rate" in tree:  # also an older name in Addons' LAMB
         tree["weight_decay"] = tree.pop("weight_decay_rate")
-        return "AdamW"
+        if not name.lower().endswith("lamb"):
+            return "AdamW"  # Hugging Face's AdamWeightDecay corrects the bias, unlike ours
     return _OF_ADDONS.get(name.lower(), name) if stock_configs.is_from_v2(tree) else name
 
 
