@@ -9,7 +9,7 @@ COPTS = [
 INSTRUCTION_SETS = {
     "baseline": [],
     "avx2": ["-mavx2", "-mfma"],
-    "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"],
+    "avx512": ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512"],
 }
 
 config_setting(
@@ -38,6 +38,28 @@ cc_library(
     )
     for name, flags in INSTRUCTION_SETS.items()
 ]
+
+[
+    cc_library(
+        name = "product_" + name,
+        srcs = ["cc/muon/product.cc"],
+        copts = COPTS + flags + ["-O3"],
+        local_defines = ["TF_OPTIM_TARGET=" + name, "Eigen=Eigen_" + name],
+        tags = ["manual"],
+        deps = [":headers", "@tensorflow//:framework"],
+    )
+    for name, flags in INSTRUCTION_SETS.items()
+]
+
+cc_library(
+    name = "muon",
+    srcs = ["cc/muon/newton_schulz.cc"],
+    copts = COPTS + ["-O3"],
+    deps = [":core"] + select({
+        ":x86_64": ["product_" + name for name in INSTRUCTION_SETS],
+        "//conditions:default": [":product_baseline"],
+    }),
+)
 
 genrule(
     name = "embed",
@@ -75,7 +97,7 @@ cc_binary(
     copts = COPTS + ["-Wno-deprecated-declarations", "-Wno-sign-compare"],
     linkopts = ["-Wl,--exclude-libs,ALL"],
     linkshared = True,
-    deps = [":core"] + select({":without_cuda": [], "//conditions:default": [":cuda"]}) +
+    deps = [":core", ":muon"] + select({":without_cuda": [], "//conditions:default": [":cuda"]}) +
            ["@tensorflow//:xla" if HAS_XLA else "@tensorflow//:framework"],
 )
 

@@ -1,4 +1,4 @@
-"""Three small models with their data, which the benchmarks of training share."""
+"""Models with their data, which the benchmarks of training share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -54,7 +54,7 @@ def mlp() -> Problem:
     return _endless(build, sample, 256)
 
 
-def cnn(dtype: str | None = None) -> Problem:
+def cnn(batch_norm_policy: str | None = None) -> Problem:
     """Three convolutions with batch norm, at batch 32. A 6 x 6 pattern hides in a noisy image."""
     patterns = np.random.default_rng(0).choice([-1.0, 1.0], (CLASSES, 3, 3, 3))
     patterns = patterns.repeat(2, 1).repeat(2, 2)
@@ -76,10 +76,10 @@ def cnn(dtype: str | None = None) -> Problem:
         for filters, strides in ((16, 1), (32, 2), (64, 2)):
             layers.append(keras.layers.Conv2D(filters, 3, strides, "same", use_bias=False))
             layers += [
-                keras.layers.BatchNormalization(momentum=0.9, dtype=dtype),
+                keras.layers.BatchNormalization(momentum=0.9, dtype=batch_norm_policy),
                 keras.layers.ReLU(),
             ]
-        head = keras.layers.Dense(CLASSES, name="head", dtype=dtype)
+        head = keras.layers.Dense(CLASSES, name="head")
         return keras.Sequential([*layers, keras.layers.GlobalMaxPooling2D(), head])
 
     return _endless(build, sample, 32)
@@ -95,4 +95,31 @@ def transformer() -> Problem:
     return Problem(demo.build_model, draw, corpus.held_out_batch())
 
 
-ALL = {"mlp": mlp, "cnn": cnn, "transformer": transformer}
+def distilgpt2() -> Problem:
+    """The pretrained model, on 2 x 64 tokens of that reference."""
+    import keras_hub
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    name, corpus = "distilbert/distilgpt2", demo.load_corpus()
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+
+    def windows(text: np.ndarray, random: Any, count: int) -> Batch:
+        tokens = np.array(tokenizer.encode(text.tobytes().decode(errors="ignore")).ids, "int32")
+        chosen = tokens[random.integers(len(tokens) - 64, size=(count, 1)) + np.arange(65)]
+        return chosen[:, :-1], chosen[:, 1:]
+
+    def draw(steps: int, seed: int) -> list[Batch]:
+        parts = windows(corpus.training, np.random.default_rng(seed), 2 * steps)
+        return list(zip(*(np.split(part, steps) for part in parts), strict=True))
+
+    def build(seed: int) -> Any:
+        backbone = keras_hub.models.GPT2Backbone.from_preset(f"hf://{name}", dropout=0.0)
+        ids = keras.Input((64,), dtype="int32")
+        hidden = backbone({"token_ids": ids, "padding_mask": keras.ops.ones_like(ids)})
+        return keras.Model(ids, backbone.token_embedding(hidden, reverse=True))
+
+    return Problem(build, draw, windows(corpus.held_out, np.random.default_rng(0), 16))
+
+
+SMALL = {"mlp": mlp, "cnn": cnn, "transformer": transformer}

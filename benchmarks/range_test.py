@@ -30,14 +30,14 @@ def held_out_loss(problem: problems.Problem, model: Any, learning_rate: float, s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", default=list(problems.ALL), choices=problems.ALL)
+    parser.add_argument("--models", nargs="+", default=list(problems.SMALL), choices=problems.SMALL)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=200, help="of each training run")
     parser.add_argument("--plots", type=pathlib.Path, help="a folder for the curves")
     args = parser.parse_args()
     print("model        seed  suggestion  its loss  best rate  its loss  untrained")
     for name in args.models:
-        problem, swept = problems.ALL[name](), {}
+        problem, swept = problems.SMALL[name](), {}
         for seed in range(args.seeds):
             keras.utils.set_random_seed(seed)
             model = problem.build(seed)

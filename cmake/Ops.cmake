@@ -7,9 +7,8 @@ endif()
 set(tf "${TF_OPTIM_TENSORFLOW_DIR}")
 
 add_library(tf_optim_ops MODULE
-  cc/ops/bundle.cc
-  cc/ops/locked_variables.cc cc/ops/nvrtc_search.cc cc/ops/quantize_op.cc cc/ops/step_kernels.cc
-  cc/ops/step_ops.cc)
+  cc/ops/bundle.cc cc/ops/locked_variables.cc cc/ops/nvrtc_search.cc cc/ops/orthogonalize_op.cc
+  cc/ops/quantize_op.cc cc/ops/step_kernels.cc cc/ops/step_ops.cc)
 target_include_directories(tf_optim_ops SYSTEM PRIVATE "${tf}/include")
 # NDEBUG must match TensorFlow's own build, whatever ours is.
 target_compile_definitions(tf_optim_ops PRIVATE NDEBUG _GLIBCXX_USE_CXX11_ABI=1 EIGEN_MAX_ALIGN_BYTES=64)
@@ -19,6 +18,19 @@ target_link_options(tf_optim_ops PRIVATE LINKER:--exclude-libs,ALL)
 # TensorFlow is already loaded when the library is, so it needs no search path.
 set_target_properties(tf_optim_ops PROPERTIES
   SKIP_BUILD_RPATH ON LIBRARY_OUTPUT_DIRECTORY "${TF_OPTIM_OUTPUT_DIR}/tf_optim/_backends/native")
+
+# Muon's products, on the Eigen that TensorFlow ships.
+add_library(tf_optim_muon OBJECT cc/muon/newton_schulz.cc)
+target_compile_options(tf_optim_muon PRIVATE -Wall -Wextra)
+target_link_libraries(tf_optim_ops PRIVATE tf_optim_muon)
+foreach(name ${TF_OPTIM_INSTRUCTION_SETS})
+  add_library(tf_optim_product_${name} OBJECT cc/muon/product.cc)
+  target_include_directories(tf_optim_product_${name} SYSTEM PRIVATE "${tf}/include")
+  target_compile_definitions(tf_optim_product_${name} PRIVATE
+    NDEBUG TF_OPTIM_TARGET=${name} Eigen=Eigen_${name})
+  target_compile_options(tf_optim_product_${name} PRIVATE ${TF_OPTIM_FLAGS_${name}})
+  target_link_libraries(tf_optim_ops PRIVATE tf_optim_product_${name})
+endforeach()
 
 # Older wheels lack the headers for lowering to XLA. The portable backend serves there.
 set(TF_OPTIM_HAS_XLA false)

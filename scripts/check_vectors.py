@@ -27,6 +27,7 @@ STAGES = {
     "GatherRows": 3,
     "LargestMagnitude": 1,
     "Round16": 1,
+    "StepPairs": 1,
     "SumAlongAxis": 2,
     "UpdateAxisMoment": 3,
 }

@@ -157,6 +157,12 @@ def new_variable(front_end, name, value):
     return keras.Variable(value, dtype=value.dtype.name, name=name)
 
 
+def first_average(front, before, after):
+    """The default EMA after one update. That of `keras2` starts from the weights before it."""
+    after = tf.convert_to_tensor(after)
+    return before + (after - before) * (1 - 0.99) if front == "keras2" else after
+
+
 class Run:
     """An optimizer and its variables. `mode` is "eager", "graph" or "xla"."""
 

@@ -13,7 +13,7 @@ constexpr int64_t kIdsAhead = 4;
 // Long tiles pay where arithmetic sets the pace, and need all their arrays to be prefetched, since
 // the hardware does that well only if they take short turns. See Note [Steady prefetching].
 TF_OPTIM_INLINE bool TakesLongTiles(const Tensor& t, Pass pass) {
-  const bool narrow = t.slot_count > 0 && t.slots[0].dtype != DType::kFloat32;
+  const bool narrow = (t.slot_count > 0 ? t.slots[0] : t.weight).dtype != DType::kFloat32;
   const bool busy = t.factored ? t.slot_count == 0 : narrow && pass == Pass::kUpdate;
   return busy && pass != Pass::kMeasure && t.row_moment_count == 0 && t.accumulator == nullptr &&
          (!t.has_average || t.average.dtype == DType::kBFloat16);

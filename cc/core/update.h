@@ -14,6 +14,19 @@ struct SlotTiles {
   float* values[kMaxSlots];
 };
 
+class WeightDecay {
+ public:
+  TF_OPTIM_INLINE explicit WeightDecay(float share) : share_(share), mask_(share != 0 ? ~0u : 0) {}
+
+  TF_OPTIM_INLINE float operator()(float weight) const {
+    return weight - FromBits(BitsOf(weight * share_) & mask_);
+  }
+
+ private:
+  float share_;
+  uint32_t mask_;  // since infinity * 0 is NaN
+};
+
 // Whether the rule's loop also prefetches, and adds up the squares of the gradient. A CPU has time
 // for that while it waits for the slots, or for a division.
 template <class L, class R>
@@ -30,15 +43,13 @@ TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& t
   rule.Prepare(s);
   const R on_unlisted_rows = rule;
   if constexpr (R::kTellsRowsApart) rule.skips_unlisted_rows = 0;
-  const float decay = s.decay;
-  const uint32_t decays = decay != 0 ? ~0u : 0;  // a mask, since infinity * 0 is NaN
+  const WeightDecay decay(s.decay);
   const auto step_with = [=](const R& own, int i, auto factored) TF_OPTIM_INLINE_LAMBDA {
     float slot[kMaxSlots] = {};
     TF_OPTIM_UNROLL
     for (int k = 0; k < R::kSlots; ++k) slot[k] = slots.values[k][i];
     const float gradient = g[i];
-    float weight = p[i];
-    weight -= FromBits(BitsOf(weight * decay) & decays);
+    float weight = decay(p[i]);
     own.Step(factored(gradient * scale, i), weight, slot);
     p[i] = weight;
     TF_OPTIM_UNROLL
@@ -160,9 +171,29 @@ struct UpdateRequests {
   }
 };
 
+// UpdateTile, for a tile that L::Narrow takes in one loop.
+template <class L>
+TF_OPTIM_STAGE void UpdateNarrowTile(const Tensor& t, const Settings& s, const Tile& tile,
+                                     Sums& sums) {
+  alignas(64) float storage[L::kSize];
+  const float squares = L::Narrow::Step(t, s, tile);
+  if (MagnitudeOf(squares) < kInfinityBits) {
+    sums.value[kSquares] += squares;
+  } else {
+    const float* g = Condition<L>(s, Load<L>(t.gradient, tile, storage), tile.size, storage);
+    sums.value[kSquares] += Dot<L>(g, g, tile.size);
+  }
+  if (!t.has_average) return;
+  Request<L> average;
+  AdvanceAverage<L>(t, s, tile, Load<L>(t.weight, tile, storage), average);
+}
+
 template <class L>
 TF_OPTIM_STAGE void UpdateTile(const Tensor& t, const Settings& s, const Tile& tile,
                                CurrentRow& row, Sums& sums) {
+  if constexpr (kHasBlocks<L>) {
+    if (L::Narrow::Suits(t, s, tile)) return UpdateNarrowTile<L>(t, s, tile, sums);
+  }
   alignas(64) float gradient_storage[L::kSize], weight_storage[L::kSize];
   alignas(64) float slot_storage[kMaxSlots][L::kSize];
   const int size = tile.size;

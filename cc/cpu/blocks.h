@@ -1,7 +1,8 @@
 // Moves a tile of narrow state to and from float32 by blocks, with the bits of cc/core/storage.h.
 //
-// These are loops of their own, shared by all rules. Inside the rule's loop the same instructions
-// take as long, because a core cannot hold enough of them while it waits for a root and a division.
+// Beside float32 weights these are loops of their own, shared by all rules. Inside the rule's loop
+// the same instructions take as long, because a core cannot hold enough of them while it waits for
+// a root and a division.
 #ifndef TF_OPTIM_CPU_BLOCKS_H_
 #define TF_OPTIM_CPU_BLOCKS_H_
 
@@ -65,8 +66,10 @@ class Int8Encoder {
   TF_OPTIM_INLINE void Round(int64_t at, const float* block, const BlockNoise& noise) {
     const Halves bits = LoadRounded(block, noise);
     StoreVector(bits, own_.blocks + at);
-    extremes_.Include(Magnitudes<kSigned>(bits));
+    Include(bits);
   }
+
+  TF_OPTIM_INLINE void Include(Halves bits) { extremes_.Include(Magnitudes<kSigned>(bits)); }
 
   TF_OPTIM_INLINE void EndRounding(int group) {
     own_.lowest[group] = extremes_.Lowest();
@@ -96,6 +99,10 @@ class Int8Encoder {
 
   TF_OPTIM_INLINE void Encode(int64_t at, Halves noise) const {
     StoreBytes(codec_.Encode(LoadVector<Halves>(own_.blocks + at), noise), bytes_ + at);
+  }
+
+  TF_OPTIM_INLINE void EncodeInOrder(int64_t at, Halves noise) const {
+    StoreBytesInOrder(codec_.Encode(LoadVector<Halves>(own_.blocks + at), noise), bytes_ + at);
   }
 
   TF_OPTIM_INLINE void EncodeOdd(int size, Noise noise) const {
@@ -174,6 +181,21 @@ class CpuBlocks {
     }
   }
 
+  // LoadNarrow and StoreNarrow, for an int8 slot.
+  static TF_OPTIM_STAGE void LoadBits(const Buffer& from, const Tile& tile, uint16_t* bits) {
+    const auto store = [=](int64_t at, Halves block)
+                           TF_OPTIM_INLINE_LAMBDA { StoreVector(block, bits + at); };
+    from.is_signed ? DecodeInt8<true>(from, tile, LoadBytesInOrder, store)
+                   : DecodeInt8<false>(from, tile, LoadBytesInOrder, store);
+  }
+
+  static TF_OPTIM_STAGE void StoreBits(RoundedTile& own, const Tile& tile, uint32_t key,
+                                       const Buffer& to) {
+    const Noise noise(key, kSlotStream, tile.offset);
+    to.is_signed ? StoreBitsAs<true>(own, tile, noise, to)
+                 : StoreBitsAs<false>(own, tile, noise, to);
+  }
+
   // Moves a bfloat16 average towards `p`, in one loop.
   static TF_OPTIM_STAGE void Average(const float* p, float rate, const Tile& tile, uint32_t key,
                                      const Buffer& average) {
@@ -197,16 +219,51 @@ class CpuBlocks {
   }
 
  private:
-  template <bool kSigned>
-  static TF_OPTIM_INLINE void LoadInt8(const Buffer& from, const Tile& tile, float* x) {
+  template <bool kSigned, class Read, class Write>
+  static TF_OPTIM_INLINE void DecodeInt8(const Buffer& from, const Tile& tile, Read&& read,
+                                         Write&& write) {
     const uint8_t* stored = TileOf<uint8_t>(from, tile);
     const int16_t* range = from.ranges + tile.group;
     for (int begin = 0, size = tile.size; begin < size; begin += kTile) {
       const BlockMinifloat<kSigned> codec(Minifloat<kSigned>::Unpack(*range++));
       const auto decode = [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
-        StoreWidened(codec.Decode(LoadBytes(stored + at)), x + at);
+        write(at, codec.Decode(read(stored + at)));
       };
       ForEachBlock(begin, Min(begin + kTile, size), [] {}, decode);
+    }
+  }
+
+  template <bool kSigned>
+  static TF_OPTIM_INLINE void LoadInt8(const Buffer& from, const Tile& tile, float* x) {
+    DecodeInt8<kSigned>(from, tile, LoadBytes,
+                        [=](int64_t at, Halves block)
+                            TF_OPTIM_INLINE_LAMBDA { StoreWidened(block, x + at); });
+  }
+
+  // Unlike the other encoders, it finds the elements in the order of memory.
+  template <bool kSigned>
+  static TF_OPTIM_INLINE void StoreBitsAs(RoundedTile& own, const Tile& tile, Noise noise,
+                                          const Buffer& to) {
+    Int8Encoder<kSigned> encoder(tile, to, own);
+    const int size = tile.size;
+    for (int begin = 0; begin < size; begin += kTile) {
+      ForEachBlock(
+          begin, Min(begin + kTile, size), [] {},
+          [&](int64_t at)
+              TF_OPTIM_INLINE_LAMBDA { encoder.Include(LoadVector<Halves>(own.blocks + at)); });
+      encoder.EndRounding(begin / kTile);
+    }
+    if (!encoder.ChooseRanges()) return StoreNarrow<CpuLanes>(own.blocks, tile, noise, to);
+    Halves low;
+    for (int k = 0; k < kBlock; ++k) low[k] = noise.LowAt(k);
+    for (int begin = 0; begin < size; begin += kTile) {
+      encoder.BeginEncoding(begin / kTile);
+      ForEachBlock(
+          begin, Min(begin + kTile, size), [] {},
+          [&](int64_t at) TF_OPTIM_INLINE_LAMBDA {
+            encoder.EncodeInOrder(at, low >> 8);
+            low += static_cast<uint16_t>(BlockNoise::kStep);
+          });
     }
   }
 

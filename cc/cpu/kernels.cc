@@ -7,7 +7,7 @@
 #include "cc/cpu/lanes.h"
 
 #if TF_OPTIM_VECTOR_BYTES > 0
-#include "cc/cpu/blocks.h"
+#include "cc/cpu/narrow.h"
 #endif
 
 namespace tf_optim {

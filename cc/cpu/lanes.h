@@ -49,9 +49,11 @@ class RunningSums {
 };
 
 class CpuBlocks;
+class CpuNarrow;
 
 struct CpuLanes {
   using Blocks = CpuBlocks;
+  using Narrow = CpuNarrow;
   template <int kSlots>
   using Cursors = RuleCursors<kSlots>;
 

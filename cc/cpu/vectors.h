@@ -7,6 +7,7 @@
 //
 //   LoadHalves, StoreHalves      a block of 16-bit elements
 //   LoadBytes, StoreBytes        a block of bytes, as the upper bytes of Halves
+//   ...BytesInOrder              the same, for Halves that are in the order of memory
 //   Widen(h, part), Narrow       Halves as the upper halves of two Words
 //   WherePositive(x, test)       x where test > 0, and 0 where test == 0
 //   SubtractOrZero(a, b)         a - b, or 0 where that is negative
@@ -201,6 +202,35 @@ TF_OPTIM_INLINE Halves SubtractOrZero(Halves a, Halves b) {
   return Halves(vqsubq_u16(uint16x8_t(a), uint16x8_t(b)));
 }
 TF_OPTIM_INLINE uint16_t Least(Halves h) { return vminvq_u16(uint16x8_t(h)); }
+
+#endif
+
+#if defined(__AVX512BW__)
+
+TF_OPTIM_INLINE Halves LoadBytesInOrder(const uint8_t* from) {
+  return Halves(_mm512_cvtepu8_epi16(LoadVector<__m256i>(from))) << 8;
+}
+TF_OPTIM_INLINE void StoreBytesInOrder(Halves h, uint8_t* to) {
+  StoreVector(_mm512_maskz_cvtepi16_epi8(~0u, __m512i(h >> 8)), to);
+}
+
+#elif defined(__AVX2__)
+
+TF_OPTIM_INLINE Halves LoadBytesInOrder(const uint8_t* from) {
+  const Halves sources = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m256i twice = _mm256_broadcastsi128_si256(LoadVector<__m128i>(from));
+  return Halves(_mm256_shuffle_epi8(twice, __m256i(sources << 8 | 0x80)));
+}
+TF_OPTIM_INLINE void StoreBytesInOrder(Halves h, uint8_t* to) {
+  const __m256i sources = _mm256_set1_epi64x(0x0f0d0b0907050301);
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(h), sources);
+  StoreVector(_mm256_castsi256_si128(_mm256_permute4x64_epi64(bytes, 0x08)), to);
+}
+
+#else
+
+TF_OPTIM_INLINE Halves LoadBytesInOrder(const uint8_t* from) { return LoadBytes(from); }
+TF_OPTIM_INLINE void StoreBytesInOrder(Halves h, uint8_t* to) { StoreBytes(h, to); }
 
 #endif
 

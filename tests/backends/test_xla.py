@@ -27,7 +27,7 @@ def test_the_optimized_program_copies_no_variable_or_slot(front_end, name, state
     )
     arguments = gradients[0].values, gradients[0].indices, *gradients[1:]
     program = step.experimental_get_compiler_ir(*arguments)(stage="optimized_hlo")
-    assert program.count('custom_call_target="tf_optim_step"') == 2
+    assert program.count('custom_call_target="tf_optim_step"') == 2 + (front == "keras2")
     makers = set(re.findall(r"= \w+\[(?:130,33|3,40,35)\]\S* ([\w-]+)\(", program))
     assert makers - {"get-tuple-element"} == {"parameter"}
 

@@ -1,6 +1,7 @@
 """The private names of TensorFlow and Keras: each still works, and only compat has any."""
 
 import ast
+import importlib
 import inspect
 import pathlib
 import re
@@ -378,3 +379,16 @@ def test_stand_ins_for_distributed_input(mirrored_strategy):
         )
 
     assert [int(part[0]) for part in step(Batches(), Lazy()).values] == [0, 8]
+
+
+def test_the_group_behind_a_tf_keras_store(tmp_path):
+    keras, seen = importlib.import_module(front_ends.legacy_package()), []
+
+    class Reader(keras.layers.Layer):
+        def load_own_variables(self, store):
+            seen.append(compat.keras2_group(store).name)
+
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1), Reader()])
+    model.save_weights(tmp_path / "x.weights.h5")
+    model.load_weights(tmp_path / "x.weights.h5")
+    assert seen[0].endswith("reader/vars") and compat.keras2_group({}) is None

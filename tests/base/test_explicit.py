@@ -36,7 +36,7 @@ def test_a_job_leaves_every_class_of_keras_as_it_was(front):
         import functools, importlib, sys
         import numpy as np, tensorflow as tf
 
-        is_v2 = sys.argv[1] == "legacy" and hasattr(tf.keras, "version")
+        is_v2 = sys.argv[1] != "keras3" and hasattr(tf.keras, "version")
         keras = importlib.import_module("tf_keras" if is_v2 else "keras")
         fit = keras.Model.fit  # as another library might wrap it
         keras.Model.fit = lambda *args, **kwargs: fit(*args, **kwargs)

@@ -88,7 +88,7 @@ def test_a_senseless_combination_is_refused(front_end, make, message):
 
 
 def test_another_keras_backend_is_refused(front_end, keras, monkeypatch):
-    if front_end.__name__.endswith("legacy"):
+    if not front_end.__name__.endswith("keras3"):
         pytest.skip("Keras 2 has one backend")
     monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND=tensorflow"):

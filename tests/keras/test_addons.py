@@ -241,7 +241,7 @@ def compiled(front_end, keras, name):
 @pytest.mark.parametrize("name", ["AdamW", "Lookahead", "MovingAverage", "MultiOptimizer"])
 def test_a_saved_model_goes_on(name, front, front_end, keras, tmp_path, recwarn):
     model = models.fit(compiled(front_end, keras, name), count=24)
-    path = str(tmp_path / ("model.h5" if front == "legacy" else "model.keras"))
+    path = str(tmp_path / ("model.keras" if front == "keras3" else "model.h5"))
     model.save(path)
     loaded = keras.models.load_model(path)
     assert type(loaded.optimizer) is type(model.optimizer)

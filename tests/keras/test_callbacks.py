@@ -197,14 +197,14 @@ def test_a_fit_interrupted_while_swapped_goes_on_from_the_training_weights(front
     models.assert_same(resumed.seen, trained.seen)
 
 
-def test_averaged_weights_restores_after_an_error(front_end):
+def test_averaged_weights_restores_after_an_error(front, front_end):
     weight, optimizer = tf.Variable(1.0), front_end.SGD(1.0, use_ema=True, ema_momentum=0.5)
     with optimizer.averaged_weights():
         assert weight == 1
     for _ in range(2):
         optimizer.apply_gradients([(tf.constant(1.0), weight)])
     with pytest.raises(KeyError), optimizer.averaged_weights():
-        assert weight == -0.5
+        assert weight == (-0.25 if front == "keras2" else -0.5)  # its EMA starts a step earlier
         raise KeyError
     assert weight == -1
 

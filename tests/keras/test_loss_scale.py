@@ -279,8 +279,10 @@ def test_our_wrapper_takes_over_what_the_stock_one_saved(front_end, keras, tmp_p
 
 @pytest.mark.parametrize("jit_compile", [False, True])
 def test_the_stock_wrapper_gives_the_same_run_when_the_first_step_overflows(
-    front_end, keras, jit_compile
+    front, front_end, keras, jit_compile
 ):
+    if front == "keras2":
+        pytest.skip("there the stock wrapper counts skipped steps, as around a stock optimizer")
     results = []
     for wrap in (keras.mixed_precision.LossScaleOptimizer, front_end.LossScaleOptimizer):
         optimizer = wrap(front_end.AdamW(**models.EVERYTHING), initial_scale=256)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tf_optim_kernels
 
-from tests.kernels import arrays, checks
+from tests.kernels import arrays, cases, checks
 from tests.kernels.arrays import Cpu
 
 SETS = tf_optim_kernels.instruction_sets()
@@ -51,3 +51,24 @@ def test_many_strips_step_as_the_open_blocks_of_an_open_matrix(slots):
     everywhere = stepped(np.ones_like(gate))
     assert np.abs(everywhere + 2.9 * gradient).max() < (1e-5 if slots == np.float32 else 0.3)
     np.testing.assert_array_equal(stepped(gate), np.where(is_open, everywhere, 0))
+
+
+@pytest.mark.parametrize("name", SETS)
+@pytest.mark.parametrize("floats", [arrays.BFLOAT16, np.float16])
+@pytest.mark.parametrize("slots", [np.uint8, arrays.BFLOAT16])
+def test_the_loop_over_pairs_gives_the_bits_of_the_general_stages(slots, floats, name):
+    """A limit on the gradient's values sends a tile through the stages, even if none reaches it."""
+    rng, size = np.random.default_rng(0), 2 * 1024 + 256 + 64 + 7
+    scaled = {"gradient_scale": 0.3, "clip_scale": 0.7, "weight_decay": 0.1}
+    for rule in sorted(cases.RULES.keys() - {*cases.ROWWISE, *cases.FACTORED}):
+        start = cases.plain_call(rule, slots, floats, shapes=[(size,)])
+        calls = start, start.copy()
+        for step, settings in enumerate([{}, scaled, {}], 1):
+            gradient, sums = arrays.encode(rng.normal(size=size) * 10.0**-step, floats), []
+            for call, limit in zip(calls, (0, 1e30), strict=True):
+                common = arrays.common_settings(step=step, clip_value=limit, **settings)
+                own = arrays.Call(call.plan, call.state, [gradient], common)
+                own.settings += call.settings[len(common) :]
+                sums.append(Cpu(name).run("apply", own)[0, 0])
+            checks.assert_same_bits(calls[0].state, calls[1].state, rule)
+            np.testing.assert_allclose(*sums, rtol=1e-6)

@@ -44,6 +44,7 @@ def test_every_optimizer_takes_every_argument_of_its_class(front_end, load):
         defaults = {key: p.default for key, p in inspect.signature(cls).parameters.items()}
         defaults.pop("gradient_aggregator", None)
         defaults.pop("gradient_transformers", None)
+        defaults.pop("lazy")  # under `legacy` it follows the rule
         loaded = load({"optimizer": name.upper(), **defaults, "name": "mine"})
         assert type(loaded) is cls
         assert loaded.get_config() == cls(name="mine").get_config()
@@ -187,7 +188,7 @@ def test_errors_name_the_file_and_the_key(load, tmp_path, change, message):
 
 def test_no_value_of_a_wrong_type_gets_through(front_end, load):
     for name in ("AdamW", "Adafactor", "YellowFin"):
-        for key in inspect.signature(getattr(front_end, name)).parameters:
+        for key in inspect.signature(getattr(front_end, name)).parameters.keys() - {"jit_compile"}:
             with pytest.raises(ValueError, match=rf"^config: .*{key}"):
                 load({"optimizer": name, key: [{"odd": [None]}]})
 
@@ -217,7 +218,7 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
     moved = {name: 1 - variable.numpy().mean() for name, variable in variables.items()}
     assert all(0 < distance < 0.1 for distance in moved.values())
 
-    summary = optimizer.summary(print_fn=lambda _: None)
+    summary = optimizer.summary(print_fn=lambda _: None, per_variable=True)
     matrix, table = "block_0/mlp/expand/kernel", "embeddings/byte/embeddings"
     if path.stem == "fine_tuning":
         ratios = [moved[name] / moved["head/kernel"] for name in (table, matrix)]

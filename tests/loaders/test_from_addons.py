@@ -79,4 +79,6 @@ def test_addons_config_keeps_the_inner_optimizers_way_with_sparse_rows(momentum,
     cls = tf_optim.legacy.addons.SWA
     inner = {"class_name": "SGD", "config": STOCK.SGD(0.1, momentum).get_config()}
     assert cls.from_config({"optimizer": inner}).lazy is lazy
-    assert not cls.from_config(cls(tf_optim.legacy.SGD(0.1, momentum)).get_config()).lazy
+    assert not cls.from_config(
+        cls(tf_optim.legacy.SGD(0.1, momentum, lazy=False)).get_config()
+    ).lazy

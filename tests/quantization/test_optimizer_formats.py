@@ -41,7 +41,7 @@ def assert_same_tensors(actual, expected):
 
 
 @pytest.mark.parametrize("backend", ["native", "portable"])
-def test_adam_rounds_after_the_constraint_and_before_the_average(front_end, backend):
+def test_adam_rounds_after_the_constraint_and_before_the_average(front, front_end, backend):
     specs = [QuantizeSpec(4, 6), QuantizeSpec(4, 3), QuantizeSpec(5, 4), QuantizeSpec(4, 5)]
     options = dict(zip(["param_qspec", "mean_qspec", "var_qspec", "ema_qspec"], specs, strict=True))
     optimizer = front_end.Adam(
@@ -50,6 +50,7 @@ def test_adam_rounds_after_the_constraint_and_before_the_average(front_end, back
     variable = tf.Variable(normal(0), constraint=lambda w: tf.minimum(w, 0.77))
     round_p, round_m, round_v, round_e = map(reference.Adaptive, specs)
     p, m, v, e = np.float64(normal(0)), 0, 0, None
+    e = p if front == "keras2" else e
     for t in range(1, 9):
         g = np.float64(normal(t) * 3**t)
         optimizer.apply_gradients([(tf.constant(g, tf.float32), variable)])

@@ -109,7 +109,7 @@ def test_a_run_resumes_in_a_new_process(tmp_path):
     paths, expected = [], []
     for front in FRONT_ENDS:
         model = models.fit(compiled(*packages(front)))
-        paths.append(str(tmp_path / ("model.h5" if front == "legacy" else "model.keras")))
+        paths.append(str(tmp_path / ("model.h5" if front == "legacy" else f"{front}.keras")))
         model.save(paths[-1])
         expected.append(b"".join(bits(models.fit(model).weights)).hex())
     code = """

@@ -10,7 +10,16 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
-from tests.harness import Run, bits, changed, draw, needs_keras3, state_of, warnings_of
+from tests.harness import (
+    Run,
+    bits,
+    changed,
+    draw,
+    first_average,
+    needs_keras3,
+    state_of,
+    warnings_of,
+)
 from tf_optim import Group
 
 X = np.random.default_rng(0).normal(size=(16, 4)).astype(np.float32)
@@ -263,12 +272,12 @@ def test_an_average_that_was_not_saved_starts_from_the_weights(front, tmp_path):
     path = first.train([draw(1, [(3,)])] * 2).checkpoint().write(str(tmp_path / "run"))
     second.build().checkpoint().read(path)
     second.optimizer.finalize_variable_values(second.variables)
+    before = first.variables[0].numpy()
     for run in (first, second):
         run.step(draw(2, [(3,)]))
     assert bits(second.variables) == bits(first.variables)
-    assert bits([second.optimizer.read_state(second.variables[0])["average"]]) == bits(
-        first.variables
-    )
+    average = second.optimizer.read_state(second.variables[0])["average"]
+    assert bits([average]) == bits([first_average(front, before, first.variables[0])])
 
 
 def test_a_velocity_of_another_meaning_is_not_loaded(front, tmp_path):

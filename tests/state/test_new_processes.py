@@ -25,7 +25,7 @@ def trained(front):
 def test_load_model_needs_only_a_plain_import(tmp_path):
     expected, arguments = [], []
     for front in FRONT_ENDS:
-        model, path = trained(front), tmp_path / f"model.{'h5' if front == 'legacy' else 'keras'}"
+        model, path = trained(front), tmp_path / f"{front}.{'h5' if front == 'legacy' else 'keras'}"
         model.save(str(path))
         expected += train(model, range(7, 9)).get_weights()
         arguments += [PACKAGES[front], path]
@@ -88,8 +88,8 @@ def test_the_top_level_names_follow_tf_use_legacy_keras():
         import tf_optim
         from tests import models
 
-        assert tf_optim.Adam is tf_optim.legacy.Adam
-        assert issubclass(tf_optim.Adam, tf.keras.optimizers.legacy.Optimizer)
+        assert tf_optim.Adam is tf_optim.keras2.Adam
+        assert issubclass(tf_optim.Adam, tf.keras.optimizers.Optimizer)
         assert all(hasattr(tf_optim, name) for name in tf_optim.__all__)
         model = models.fit(models.model(tf.keras, tf_optim.Adam(backend="native")))
         print(model.optimizer.iterations.numpy())

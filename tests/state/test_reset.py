@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests import table
-from tests.harness import Run, bits, changed, draw, state_of
+from tests.harness import Run, bits, changed, draw, first_average, state_of
 
 
 def rewind(run):
@@ -34,7 +34,9 @@ def test_a_reset_of_some_variables_leaves_the_others(front):
     assert bits(run.arrays(0).values()) == kept and run.optimizer.iterations.numpy() == 5
     run.step(draw(2, shapes))
     np.testing.assert_allclose(np.abs(run.variables[1].numpy() - before), 0.1, 1e-4)
-    assert bits([run.arrays(1)["average"]]) == bits(run.variables[1:])
+    assert bits([run.arrays(1)["average"]]) == bits(
+        [first_average(front, before, run.variables[1])]
+    )
 
 
 @pytest.mark.parametrize("how", ["assign", "set_weights"])

@@ -42,7 +42,10 @@ def dense(gradient, shape):
 def test_each_rule_sees_the_gradient_under_one_clip_and_one_skip(front, mode, backend):
     run, weights = mixed(front, mode, backend=backend), table.weights()
     rules = OTHERS | {"kernel": ("AdamW", {"learning_rate": 0.05, "weight_decay": 0.1})}
-    oracles = [Oracle(rules[k][0], {k: w}, **rules[k][1], **SHARED) for k, w in weights.items()]
+    oracles = [
+        Oracle(rules[k][0], {k: w}, family=front, **rules[k][1], **SHARED)
+        for k, w in weights.items()
+    ]
     batches = table.batches(4)
     for pair in (batches[:2], batches[2:]):
         run.train([pair[0], [*pair[0][:2], np.full(7, np.nan, np.float32)], pair[1]])

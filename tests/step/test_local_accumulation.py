@@ -54,8 +54,8 @@ def added(first, second):
     return None if first is None else first + second
 
 
-def oracle_after(batches, name="AdamW", rule=None, **options):
-    oracle = Oracle(rule or name, table.weights(), **table.options_for(name) | options)
+def oracle_after(batches, name="AdamW", family="keras3", **options):
+    oracle = Oracle(name, table.weights(), family=family, **table.options_for(name) | options)
     for first, second in batches:
         oracle.apply(list(map(added, first, second)))
     return oracle
@@ -83,7 +83,7 @@ def test_follows_the_oracle_with_skips(mirrored_strategy, name, backend, eager, 
     for k, (first, second) in enumerate(batches):
         first[1][k % 2], second[1][:2] = 0, 0  # rows of the kernel, which may be lazy
     run = Replicated(mirrored_strategy, name, eager, backend=backend, **options).train(batches)
-    oracle = oracle_after(batches, name, run.oracle_name, **options)
+    oracle = oracle_after(batches, name, run.front_end, **options)
     assert (oracle.iterations, oracle.skipped_steps) == (2, 2)
     run.assert_follows(oracle)
 

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests import training as models
+from tests.harness import first_average
 from tests.step import scenarios
 from tests.step.scenarios import by_fit, by_loop, on_one_device
 
@@ -104,9 +105,11 @@ def test_the_stock_wrapper_cannot_corrupt_the_weights(front_end, keras, name, mi
     assert warned == (name == "keras3")
     assert copies(weight) == [1, 1]
     apply_per_replica(mirrored_strategy, optimizer, weight, tf.unstack([1.0, 1.0]))
-    np.testing.assert_allclose(copies(weight), 0.75, rtol=1e-4)
-    assert inner.read_state(weight)["average"] == copies(weight)[0]
-    assert copies(optimizer.iterations) == [1, 1]
+    t = 2 if name == "keras2" else 1  # that wrapper counts the skipped step
+    moved = 0.25 * 0.1 / (1 - 0.9**t) * ((1 - 0.999**t) / 0.001) ** 0.5
+    np.testing.assert_allclose(copies(weight), 1 - moved, rtol=1e-4)
+    assert inner.read_state(weight)["average"] == first_average(name, 1.0, copies(weight)[0])
+    assert copies(optimizer.iterations) == [t, t]
 
 
 @pytest.mark.parametrize("direction", [1, -1], ids=["two_then_one", "one_then_two"])

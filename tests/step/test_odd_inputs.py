@@ -48,7 +48,7 @@ def test_one_tensor_that_both_replicas_are_given_counts_once(
         return layer.get_weights()[0].item()
 
     assert moved(front_end) == -1
-    assert front == "legacy" or moved(keras.optimizers) == -1  # tf_keras's own raise an IndexError
+    assert front != "keras3" or moved(keras.optimizers) == -1  # tf_keras's own raise an IndexError
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,17 @@ def test_the_command_writes_its_table_json_and_plot(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_wide_suite_lists_the_worst_first(tmp_path, capsys):
+    flags = ["--rounds=1", "--only=^(SGD|YellowFin), small", f"--json={tmp_path / 'wide.json'}"]
+    assert main.main(["bench", "wide", *flags]) == 0
+    ratios = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()[-2:]]
+    assert (
+        ratios == sorted(ratios)
+        and len(json.loads((tmp_path / "wide.json").read_text())["wide"]) == 2
+    )
+    assert main.main(["bench", "wide", "--only=adma"]) != 0
+
+
 def test_an_unknown_suite_is_named(capsys):
     assert main.main(["bench", "adma"]) != 0
     assert "adma" in capsys.readouterr().err

@@ -60,9 +60,11 @@ def test_examples_use_public_names_only():
 
 
 @needs_keras3
-def test_time_to_loss_finds_the_best_rate_and_the_steps():
+def test_time_to_loss_finds_the_best_settings_and_the_steps(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     script = runpy.run_path(str(ROOT / "benchmarks/time_to_loss.py"))
-    assert script["tuned_rate"](lambda rate: abs(math.log(rate / 0.015))) == 0.016
+    best = script["tuned"](lambda s: abs(math.log(s.rate / 0.03)) + abs(s.momentum - 0.94))
+    assert best == (0.032, 0.95)
     lengths, steps_to_reach = [25, 50, 100, 200], script["steps_to_reach"]
     for first in (0, 3):
         _, steps = steps_to_reach(lambda n: -math.log(n), -math.log(70), lengths, first)

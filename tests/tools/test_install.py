@@ -116,7 +116,9 @@ def test_docs_give_the_import_under_the_error_for_the_wrong_front_end(front_end,
     error = str(raised.value).split(" at 0x")[0]
     page = (native.ROOT / "docs" / "install.md").read_text()
     assert error in page
-    assert re.search(r"from (\S+) import", page.split(error)[1])[1] == front_end.__name__
+    assert re.search(r"from (\S+) import", page.split(error)[1])[1] == front_end.__name__.replace(
+        "legacy", "keras2"
+    )
 
 
 @pytest.mark.parametrize(

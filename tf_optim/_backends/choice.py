@@ -2,12 +2,12 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_optim._backends import fallback, muon
+from tf_optim._backends import descent, fallback, muon
 from tf_optim._backends.call import Backend, Batch, Runner, Unsupported
 from tf_optim._backends.native.backend import NativeBackend, device_type
 from tf_optim._backends.portable.backend import PortableBackend
@@ -104,8 +104,12 @@ def rule_runner_of(bucket: Bucket, var_state: VariableState) -> Runner:
     return _prepared(bucket, var_state.row, batch)[1]
 
 
-def _prepared(bucket: Bucket, row: int | None, batch: Callable[[], Batch]) -> tuple[Choice, Runner]:
-    key = row, compat.in_xla(), compat.in_export()
+def descent_runner_of(bucket: Bucket) -> Runner:
+    return _prepared(bucket, "descent", lambda: descent.batch_for(batch_of(bucket)))[1]
+
+
+def _prepared(bucket: Bucket, part: Hashable, batch: Callable[[], Batch]) -> tuple[Choice, Runner]:
+    key = part, compat.in_xla(), compat.in_export()
     if key not in bucket.runners:
         chosen = for_variable(bucket.device, bucket.var_states[0].spec)
         bucket.runners[key] = chosen, muon.prepare(chosen.backend, batch())

@@ -395,6 +395,12 @@ def entry_beside(store: Any, relative_path: str) -> dict[str, np.ndarray]:
         store.get(here)
 
 
+def keras2_group(store: Any) -> Any:
+    """The HDF5 group behind tf_keras's `store`, or None if it is no file."""
+    group = store._group if type(store).__name__ == "H5Entry" else store
+    return group if type(group).__module__.startswith("h5py.") else None
+
+
 def is_keras3_file(store: Any) -> bool:
     return type(store).__module__.startswith("keras.")
 

@@ -62,8 +62,8 @@ def scope_of(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def check_context(weight: tf.Variable) -> None:
-    outside = views.is_mirrored(weight) and not tf.distribute.has_strategy()
-    if outside or tf.distribute.in_cross_replica_context():
+    inside = tf.distribute.has_strategy()
+    if tf.distribute.in_cross_replica_context() if inside else views.is_mirrored(weight):
         raise RuntimeError(
             "Under a distribution strategy, gradients must be applied inside `strategy.run`."
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import threading
 import warnings
 import weakref
@@ -336,26 +335,25 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
 
     def _hyperparameters(self) -> dict[Hashable, Any]:
         """For `StepInputs`. Each schedule and function is called here, outside the step."""
-        iterations = functools.cache(lambda: tf.convert_to_tensor(views.local(counter)))
-        counter, values = self._update_counter(), dict[Hashable, Any]()
+        values = dict[Hashable, Any]()
         optimizers = [self, *self._resolver.group_optimizers]
         for index, optimizer in enumerate(optimizers):
             sources = self._resolver.dynamic_settings[index] | {
                 LEARNING_RATE: optimizer._lr_source()
             }
-            values |= {(index, n): self._evaluate(x, iterations) for n, x in sources.items()}
+            values |= {(index, n): self._evaluate(x) for n, x in sources.items()}
             for name, variable in optimizer._hyper_variables.items():
                 values[index, name] = RoundedSetting(variable, optimizer._config.get(name))
         sources_by_id = {id(source): source for source in self._resolver.dynamic_group_lrs}
-        return values | {key: self._evaluate(x, iterations) for key, x in sources_by_id.items()}
+        return values | {key: self._evaluate(x) for key, x in sources_by_id.items()}
 
-    def _evaluate(self, source: Any, iterations: Callable[[], tf.Tensor] | None = None) -> Any:
-        """Calls a schedule or a function. A variable stays as it is."""
+    def _evaluate(self, source: Any, offset: int = 0) -> Any:
+        """Calls a function, or a schedule at `iterations + offset`. A variable stays as it is."""
         if views.is_variable(source):
             return source
         if scalars.is_schedule(source):
-            count = iterations() if iterations else tf.convert_to_tensor(self._update_counter())
-            source = self._call_schedule(source, count)
+            count = tf.convert_to_tensor(views.local(self._update_counter()))
+            source = self._call_schedule(source, tf.maximum(count + offset, 0) if offset else count)
         return scalars.tensor(scalars.read(source))
 
     def _read_setting(self, name: str) -> Any:

@@ -202,7 +202,7 @@ def _from_schedule_free(held: StockState, arrays: _Arrays, ours: Any) -> _Entrie
             own[schedule_free.LEAD.name] -= tf.convert_to_tensor(views.unwrap(variable))
     count = held.calls // (held.attributes.get("gradient_accumulation_steps") or 1)
     learning_rate = float(
-        scalars.read(ours._evaluate(ours._lr_source(), lambda: tf.constant(count, tf.int64)))
+        scalars.read(ours._evaluate(ours._lr_source(), count - int(ours._update_counter().numpy())))
     )
     learning_rate *= min(count / (ours.warmup_steps or 1), 1.0)
     sums = {schedule_free.PEAK: learning_rate, schedule_free.TOTAL: count * learning_rate**2}

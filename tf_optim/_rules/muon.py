@@ -13,13 +13,13 @@ from tf_optim._base.scalars import Scalar
 from tf_optim._config import grouping, roles
 from tf_optim._config.arguments import ArgumentsBesideStock, LearningRate, Live
 from tf_optim._config.roles import Matrices
-from tf_optim._rules import sgd
+from tf_optim._rules import newton_schulz, sgd
 from tf_optim._rules.adam import AdamRule
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
 
 MOMENTUM = Slot("momentum", signed=True)
 MATRIX_STATE_KIND, ADAM_STATE_KIND = "muon", "adam beside muon"
-_LEAST_NORM = 1e-7
+_QUINTIC = {"muon_a": 3.4445, "muon_b": -4.775, "muon_c": 2.0315}
 
 
 class Coefficients(NamedTuple):
@@ -62,6 +62,10 @@ class MuonRule(Rule):
         ns_steps: The number of Newton-Schulz iterations.
         nesterov: Looks one step ahead.
         rms_rate: About the root mean square of a step at learning rate 1. None leaves X unscaled.
+        ns_coefficients: "polar_express" gives each iteration its own coefficients, in place of
+            `muon_a`, `muon_b` and `muon_c`. Three such iterations keep most of the gain of five.
+        ns_dtype: Of the matrix products: "float32", "bfloat16" or "float16". "auto" is bfloat16 for
+            matrices of 256 x 256 or more on a device that is faster with it, and else float32.
     """
 
     family = "muon"
@@ -83,14 +87,21 @@ class MuonRule(Rule):
     ns_steps: int
     nesterov: bool
     rms_rate: float | None
+    ns_coefficients: str | None
+    ns_dtype: str
 
     def __post_init__(self) -> None:
         for name in ("adam_beta_1", "adam_beta_2"):
             self._check(name, checks.hyperparameter, at_least=0, below=1)
         for name in ("epsilon", "adam_lr_ratio"):
             self._check(name, checks.hyperparameter, at_least=0)
-        for name in ("muon_a", "muon_b", "muon_c"):
+        self._check_if_given("ns_coefficients", checks.choice, allowed=["polar_express"])
+        self._check("ns_dtype", checks.choice, allowed=["auto", "float32", "bfloat16", "float16"])
+        for name, default in _QUINTIC.items():
             self._check(name, checks.hyperparameter)
+            value = getattr(self, name)
+            if self.ns_coefficients and not (checks.is_number(value) and value == default):
+                raise ValueError(f"`{name}` has no effect beside `ns_coefficients`. Set only one.")
         for name in ("exclude_embeddings", "nesterov"):
             self._check(name, checks.flag)
         self._check_if_given("adam_weight_decay", checks.hyperparameter, at_least=0)
@@ -108,7 +119,8 @@ class MuonRule(Rule):
             return _ADAM
         axes = axes or tuple(range(len(shape) - 1))
         matrices = roles.flattened(path, shape, axes)
-        return MatrixRule(matrices, self.ns_steps, self.nesterov, self.rms_rate)
+        own = self.ns_steps, self.nesterov, self.rms_rate, self.ns_coefficients, self.ns_dtype
+        return MatrixRule(matrices, *own)
 
     # No variable has this rule itself. It stands for the one with the most state.
 
@@ -171,6 +183,8 @@ class MatrixRule(Rule):
     ns_steps: int
     nesterov: bool
     rms_rate: float | None
+    ns_coefficients: str | None
+    ns_dtype: str
 
     def describe(self) -> str:
         return f"Muon, {self.matrices}"
@@ -184,21 +198,18 @@ class MatrixRule(Rule):
     def step(self, c: sgd.HeavyBall, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         return sgd.heavy_ball(c, g, p, slots)
 
-    def direction(self, c: Coefficients, g: tf.Tensor, old_momentum: tf.Tensor) -> tf.Tensor:
-        a = c.momentum * old_momentum + g
-        return c.momentum * a + g if self.nesterov else a
+    def weights(self, c: Coefficients) -> tuple[Scalar, Scalar]:
+        """Those of the gradient and of the old momentum in X."""
+        return (1 + c.momentum, c.momentum * c.momentum) if self.nesterov else (1.0, c.momentum)
 
-    def orthogonalised(self, c: Coefficients, x: tf.Tensor) -> tf.Tensor:
-        """The steps at LR 1, for a stack of directions that have no more rows than columns."""
-        _, rows, columns = x.shape
-        # float64 neither overflows here, nor shows the order in which threads have added.
-        squares = tf.reduce_sum(tf.square(tf.cast(x, tf.float64)), [1, 2], keepdims=True)
-        x *= tf.cast(1 / (tf.sqrt(squares) + _LEAST_NORM), x.dtype)
-        diagonal = c.muon_a * tf.eye(rows, dtype=x.dtype)
-        for _ in range(self.ns_steps):
-            gram = tf.matmul(x, x, transpose_b=True)
-            x = tf.matmul(diagonal + c.muon_b * gram + c.muon_c * tf.matmul(gram, gram), x)
-        return x if self.rms_rate is None else x * (self.rms_rate * columns**0.5)
+    def rounds(self, c: Coefficients, dtype: tf.DType) -> Sequence[newton_schulz.Quintic]:
+        if self.ns_coefficients is None:
+            return [(c.muon_a, c.muon_b, c.muon_c)] * self.ns_steps
+        return newton_schulz.polar_express(self.ns_steps, 0.02 if dtype == tf.bfloat16 else 0.01)
+
+    @property
+    def scale(self) -> float:
+        return 1.0 if self.rms_rate is None else self.rms_rate * max(self.matrices[1:]) ** 0.5
 
 
 class Muon(Constructor):
@@ -233,6 +244,9 @@ class Muon(Constructor):
         ns_steps: int = 5,
         nesterov: bool = True,
         rms_rate: float | None = 0.2,
+        *,
+        ns_coefficients: str | None = None,
+        ns_dtype: str = "auto",
         **options: Unpack[ArgumentsBesideStock],
     ) -> None:
         self._construct(locals())

@@ -15,8 +15,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
+from tf_optim._backends import choice
+from tf_optim._backends.call import SKIP, UPDATE, Call, Settings
 from tf_optim._base import replicas, scalars, views
 from tf_optim._config.resolver import GroupResolver
+from tf_optim._rules import sgd
 from tf_optim._rules.schedule_free import EVAL_MODE, LAG, LEAD, ScheduleFreeRule
 from tf_optim._state import counters, storage
 from tf_optim._state.bucket import Bucket
@@ -109,15 +112,13 @@ def finalize(state: OptimizerState, var_states: Sequence[VariableState]) -> None
         scalars.when(due, functools.partial(overwrite, var_state))
 
 
-def prepare(step: "BucketStep") -> None:
-    """What a few steps in a run must do before their passes."""
+def prepare(step: "BucketStep") -> list[tf.Tensor]:
+    """What a few steps in a run must do before their passes, and what those must wait for."""
     passed = np.broadcast_to(step.passed, step.bucket.size)
-    var_states = [v for v in step.bucket.var_states if passed[v.row]]
+    var_states, pending = [v for v in step.bucket.var_states if passed[v.row]], []
     if step.config.averaging is not None and step.config.averaging.starts_from_weights:
-        starting = scalars.both(step.passed, scalars.equal(step.t[counters.AVERAGE_STARTS], 1))
         with tf.device(step.bucket.device):
-            is_due = scalars.total(scalars.select(starting, 1.0, 0.0)) > 0
-            scalars.when(is_due, functools.partial(_start_from_weights, var_states, starting))
+            pending = _start_from_weights(step, var_states)
     if isinstance(step.rule, ScheduleFreeRule):
         for var_state in var_states:
             # The rule itself moves on from the average, but only on the elements that it updates.
@@ -127,13 +128,29 @@ def prepare(step: "BucketStep") -> None:
                 is_marked = scalars.unequal(_entry(var_state, EVAL_MODE), 0)
                 due = scalars.both(given or step.live[var_state.row], is_marked)
                 scalars.when(due, functools.partial(_follow_lead_back, var_state))
+    return pending
 
 
-def _start_from_weights(var_states: Sequence[VariableState], starting: tf.Tensor) -> None:
-    for var_state in var_states:
-        average = var_state.arrays[AVERAGE]
-        weights = tf.cast(tf.convert_to_tensor(var_state.weight), average.dtype)
-        storage.write(average, weights, starting[var_state.row])
+def _start_from_weights(step: "BucketStep", var_states: Sequence[VariableState]) -> list[tf.Tensor]:
+    """By a step of length 0 that is nearly always skipped. A `tf.cond` would make a GPU wait."""
+    t = step.t[counters.AVERAGE_STARTS]
+    starting = scalars.both(step.passed, scalars.equal(t, 1))
+    weights = scalars.select(starting, 1.0, 0.0)
+    is_due = scalars.total(weights) > 0
+
+    def copy(others: Sequence[VariableState]) -> None:
+        for var_state in others:
+            average = var_state.arrays[AVERAGE]
+            value = tf.cast(tf.convert_to_tensor(var_state.weight), average.dtype)
+            storage.write(average, value, starting[var_state.row])
+
+    if others := [v for v in var_states if step.gradients[v.row] is None]:
+        scalars.when(is_due, functools.partial(copy, others))
+    if not step.any_given:
+        return []
+    settings = Settings(scalars.select(is_due, UPDATE, SKIP), t, average_weight=weights)
+    call = Call(settings, sgd.Plain(0.0), is_whole_function=step.inputs.is_whole_function)
+    return [choice.descent_runner_of(step.bucket).apply(step.gradients, call)]
 
 
 def _follow_lead_back(var_state: VariableState) -> None:

@@ -53,8 +53,7 @@ def run(
     pairs = [(bucket.local(), own) for bucket, own in zip(state.buckets, gradients, strict=True)]
     every = [BucketStep(b, iterations, inputs, own) for b, own in pairs if not b.takes_gradient]
     steps = [step for step in every if step.any_passed]
-    for step in steps:
-        averaging.prepare(step)
+    prepared = [each for step in steps for each in averaging.prepare(step)]
 
     settings, enabled = _conditioning(state, options, inputs)
     closing = (
@@ -73,7 +72,7 @@ def run(
         )
         for step in steps
     }
-    with tf.control_dependencies(list(measured.values())):
+    with tf.control_dependencies([*prepared, *measured.values()]):
         applied = _apply({step: call for step, call in made.items() if step.has_work}, inputs)
 
     # Nothing else changes unless the backends succeeded.

@@ -51,7 +51,7 @@ class LossScaleOptimizer(_scaling.TfKerasWrapper, _StockWrapper):
     # A file has the state where it would be without this wrapper.
 
     def __dir__(self) -> list[str]:
-        hidden = "inner_optimizer", "_optimizer", "variables"
+        hidden = "inner_optimizer", "_optimizer", "_trackable", "variables"
         return [name for name in super().__dir__() if name not in hidden]
 
     def save_own_variables(self, store: Any) -> None:

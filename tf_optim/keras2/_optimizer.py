@@ -28,6 +28,7 @@ _STOCK_SETTINGS = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema", "ema_momentum"),
     "ema_overwrite_frequency",
 )
+_INSIDE = "inner_optimizer/vars"  # where the stock wrapper saves the state
 _LOSS_SCALE = "loss_scale_"  # before the names of a wrapper's variables in a file
 
 
@@ -118,8 +119,12 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
 
     def _progress_in_stock_wrapper(self) -> list[Any]:
         """It counts the steps that it skips in `iterations`."""
-        scale = compat.Keras2Fields(self).loss_scale_variables()
-        return [float(v.numpy()) for v in scale.values()] or super()._progress_in_stock_wrapper()
+        good = compat.Keras2Fields(self).loss_scale_variables().get("good_steps")
+        return (
+            super()._progress_in_stock_wrapper()
+            if good is None
+            else [good.numpy(), self.grad_norm.numpy()]
+        )
 
     # The learning rate
 
@@ -152,13 +157,8 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
 
     def _lr_after(self, offset: int) -> tf.Tensor:
         """That of the next update, or with an offset of -1 of the latest."""
-
-        def count() -> tf.Tensor:
-            return tf.maximum(tf.convert_to_tensor(views.local(self._update_counter())) + offset, 0)
-
-        return tf.cast(
-            scalars.read(self._evaluate(self._given_lr(), count)), keras.backend.floatx()
-        )
+        value = scalars.read(self._evaluate(self._given_lr(), offset))
+        return tf.cast(value, keras.backend.floatx())
 
     @property
     def learning_rate(self) -> Any:
@@ -284,9 +284,10 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
             store[_LOSS_SCALE + name] = variable.numpy()
 
     def load_own_variables(self, store: Any) -> None:
-        is_file = type(store).__module__.startswith("h5py.")
-        if is_file and saving.MANIFEST not in store:  # it may have had the stock wrapper
-            store = store.parent.get("inner_optimizer/vars", store)
+        group = compat.keras2_group(store)
+        if group is not None and saving.MANIFEST not in group and _INSIDE in group.parent:
+            inside = group.parent[_INSIDE]
+            store = inside if group is store else type(store)(inside)  # which checks the datasets
         saved = saving.read(store)
         if saved is None:
             return
@@ -297,7 +298,7 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
         ]
         for variable, value in scale:
             snapshot.check_array(variable.name, value, variable.dtype, ())
-        saved.weights_loaded = is_file
+        saved.weights_loaded = group is not None
         self._load(saved)
         for variable, value in scale:
             replicas.assign(variable, value)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Batch, Call, Gradient, SparseRows
 from tf_optim._backends.portable.work import RowWork, Work
-from tf_optim._base import scalars
+from tf_optim._base import compat, scalars
 from tf_optim._rules import adafactor
 from tf_optim._rules.base import COLUMN_MOMENT, ROW_MOMENT, Reductions, SquaresRule, Tensors, Tuner
 from tf_optim._state import storage
@@ -39,7 +39,11 @@ class PortableRunner:
 
         def update() -> list[tf.Tensor]:
             works = _works(batch, gradients, call)
-            return [table(works, [[_update(work)] for work in works])]
+            unclipped = [work.unclipped() for work in works]
+            totals = _reported_squares(works, unclipped)
+            for work, g in zip(works, unclipped, strict=True):
+                _update(work, g)
+            return [table(works, totals[:, None])]
 
         with tf.control_dependencies(check_inputs(batch, gradients)):
             return act([batch], call, update, lambda: accumulate(batch, gradients, call))[0]
@@ -105,14 +109,31 @@ def _works(batch: Batch, gradients: Sequence[Gradient], call: Call) -> list[Work
     ]
 
 
-def table(works: Sequence[Work], rows: Sequence[list[tf.Tensor]]) -> tf.Tensor:
-    values = tf.pad(tf.stack(rows), [[0, 0], [0, SUM_COUNT - len(rows[0])]])
+def table(works: Sequence[Work], rows: Sequence[list[tf.Tensor]] | tf.Tensor) -> tf.Tensor:
+    values = tf.convert_to_tensor(rows)
+    values = tf.pad(values, [[0, 0], [0, SUM_COUNT - values.shape[1]]])
     indices = [[work.var_state.row] for work in works]
     return tf.scatter_nd(indices, values, [works[0].batch.size, SUM_COUNT])
 
 
 def squares(work: Work, g: tf.Tensor) -> tf.Tensor:
     return work.total(tf.square(tf.cast(g, tf.float64)))
+
+
+def _reported_squares(works: Sequence[Work], gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    """No decision depends on these, so a CPU spares itself the float64 copies unless it overflows.
+
+    A GPU would make the host wait for that test, and XLA makes no copies.
+    """
+
+    def exact() -> tf.Tensor:
+        return tf.stack(list(map(squares, works, gradients)))
+
+    if "CPU" not in works[0].batch.device or compat.in_xla():
+        return exact()
+    halves = [tf.nn.l2_loss(work.counted(g)) for work, g in zip(works, gradients, strict=True)]
+    quick = 2 * tf.cast(tf.stack(halves), tf.float64)
+    return tf.cond(tf.reduce_all(tf.math.is_finite(quick)), lambda: quick, exact)
 
 
 def _measure(work: Work) -> list[tf.Tensor]:
@@ -139,11 +160,8 @@ def accumulate(batch: Batch, gradients: Sequence[Gradient], call: Call) -> None:
             storage.write(arrays[MARKS], tf.ones_like(arrays[MARKS]), work.listed)
 
 
-def _update(work: Work) -> tf.Tensor:
-    """Returns the gradient's sum of squares before clipping."""
+def _update(work: Work, g: tf.Tensor) -> None:
     rule, settings, arrays = work.batch.rule, work.call.settings, work.var_state.arrays
-    g = work.unclipped()
-    total = squares(work, g)
     g = work.scaled(work.clipped_by_value(g), settings.clip_scale)
     c = work.call.coefficients._make(map(work.value, work.call.coefficients))
     if hasattr(c, "skips_unlisted_rows"):
@@ -168,7 +186,6 @@ def _update(work: Work) -> tf.Tensor:
     p = _step_by_rows(work, c, g, p, slots) if work.spec.rowwise else rule.step(c, g, p, slots)
     work.write(p, slots)
     finish_update(work)
-    return total
 
 
 def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:

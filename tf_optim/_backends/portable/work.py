@@ -143,12 +143,12 @@ class Work(Context):
         limit = self.call.settings.clip_value
         return clamp(g, self.value(limit)) if limit else g
 
+    def counted(self, x: tf.Tensor) -> tf.Tensor:
+        """With zeros for the elements that no sum may count."""
+        return x if self.active is None else tf.where(self.active, x, tf.zeros_like(x))
+
     def total(self, x: tf.Tensor) -> tf.Tensor:
-        """The float64 sum over the active elements."""
-        x = tf.cast(x, tf.float64)
-        return tf.reduce_sum(
-            x if self.active is None else tf.where(self.active, x, tf.zeros_like(x))
-        )
+        return tf.reduce_sum(tf.cast(self.counted(x), tf.float64))
 
     def read_weights(self) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(self.var_state.weight), self.dtype)
@@ -189,7 +189,7 @@ class RowWork(Work):
         values, ids, order = self.gradient
         self.first = tf.not_equal(ids, tf.concat([tf.constant([-1], tf.int64), ids], 0)[:-1])
         # XLA drops the assertion on ids. Its scatter ignores a bad one, and so must the sums.
-        self.counted = self.first & (ids >= 0) & (ids < self.spec.shape[0])
+        self._counts = self.first & (ids >= 0) & (ids < self.spec.shape[0])
         segments = tf.cumsum(tf.cast(self.first, tf.int64)) - 1
         rows = tf.cast(tf.gather(values, order), self.dtype)
         rows = tf.ensure_shape(rows, (None, *self.spec.shape[1:]))
@@ -198,8 +198,8 @@ class RowWork(Work):
     def _find_listed_rows(self) -> Mask:
         return None
 
-    def total(self, x: tf.Tensor) -> tf.Tensor:
-        return super().total(tf.where(self.by_row(self.counted), x, tf.zeros_like(x)))
+    def counted(self, x: tf.Tensor) -> tf.Tensor:
+        return super().counted(tf.where(self.by_row(self._counts), x, tf.zeros_like(x)))
 
     def read_weights(self) -> tf.Tensor:
         return tf.gather(self.var_state.weight, self.gradient.ids)

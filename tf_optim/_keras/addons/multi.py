@@ -1,6 +1,5 @@
 """Addons' MultiOptimizer, as groups."""
 
-import functools
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -78,8 +77,7 @@ class MultiOptimizer(Addon):
     def learning_rate(self) -> tf.Tensor:
         """The first optimizer's, for logs. Each optimizer has its own."""
         first = self._config.options.groups[0].optimizer
-        done = functools.partial(tf.convert_to_tensor, self._update_counter())
-        return tf.cast(scalars.read(self._evaluate(first._lr_source(), done)), tf.float32)
+        return tf.cast(scalars.read(self._evaluate(first._lr_source())), tf.float32)
 
     @learning_rate.setter
     def learning_rate(self, learning_rate: Any) -> None:

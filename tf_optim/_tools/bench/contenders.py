@@ -30,21 +30,24 @@ def tensorflow(
     make: Callable[[], Any],
     mode: str = "graph",
     closed_share: float = 0.0,
+    dtype: str | None = None,
 ) -> Runner:
     """`mode` is "graph", "xla" or "eager". `closed_share` closes that share of the gates."""
     optimizer = make()
     is_keras3 = hasattr(optimizer, "stateless_apply")
     variable = importlib.import_module("keras").Variable if is_keras3 else tf.Variable
-    variables = [variable(w, name=f"w{k}") for k, w in enumerate(workload.weights())]
-    gradients = [tf.constant(g) for g in workload.gradients()]
+    dtype = dtype or workload.dtype
+    weights = (tf.cast(w, dtype) for w in workload.weights())
+    variables = [variable(w, name=f"w{k}", dtype=dtype) for k, w in enumerate(weights)]
+    gradients = [tf.cast(g, dtype) for g in workload.gradients()]
     if workload.id_count is not None:
         ids, shape = tf.constant(workload.ids()), tf.constant(workload.shapes[0])
         gradients = [tf.IndexedSlices(gradients[0], ids, shape)]
     if closed_share:
         optimizer.build(variables)
-        gate = optimizer.gate(variables[0])
-        ranks = np.random.default_rng(3).permutation(math.prod(gate.shape)).reshape(gate.shape)
-        gate.assign((ranks >= closed_share * ranks.size).astype(np.float32))
+        for gate in (optimizer.gate(v) for v in variables if len(v.shape) > 1):
+            ranks = np.random.default_rng(3).permutation(math.prod(gate.shape)).reshape(gate.shape)
+            gate.assign((ranks >= closed_share * ranks.size).astype(np.float32))
 
     def apply() -> None:
         optimizer.apply_gradients(zip(gradients, variables, strict=True))
@@ -58,7 +61,7 @@ def tensorflow(
         run()
 
     def state_bytes() -> int:
-        state = optimizer.variables if is_keras3 else optimizer.variables()
+        state = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
         unwrapped = map(views.unwrap, state)
         return sum(v.shape.num_elements() * v.dtype.size for v in unwrapped)
 
@@ -78,13 +81,19 @@ def floor(workload: Workload) -> Runner:
     return Runner(read)
 
 
-def pytorch(workload: Workload, make: Callable[[Any, Any], Any], extras: bool = False) -> Runner:
+def pytorch(
+    workload: Workload,
+    make: Callable[[Any, Any], Any],
+    extras: bool = False,
+    dtype: str | None = None,
+) -> Runner:
     """`make` takes torch and the parameters. `extras` adds foreach clipping and averaging."""
     torch = importlib.import_module("torch")
     torch.set_num_threads(THREADS)
-    parameters = [torch.nn.Parameter(torch.tensor(w)) for w in workload.weights()]
+    stored = getattr(torch, dtype or workload.dtype)
+    parameters = [torch.nn.Parameter(torch.tensor(w).to(stored)) for w in workload.weights()]
     for parameter, values in zip(parameters, workload.gradients(), strict=True):
-        gradient = torch.tensor(values)
+        gradient = torch.tensor(values).to(stored)
         if workload.id_count is not None:
             ids = torch.tensor(workload.ids())[None]
             gradient = torch.sparse_coo_tensor(

@@ -33,12 +33,17 @@ class Suite(NamedTuple):
 
 
 def _ours(
-    label: str, name: str, mode: str = "graph", closed: float = 0, **arguments: Any
+    label: str,
+    name: str,
+    mode: str = "graph",
+    closed: float = 0,
+    dtype: str | None = None,
+    **arguments: Any,
 ) -> Contender:
     def make() -> Any:
         return getattr(tf_optim, name)(**arguments)
 
-    set_up = partial(tensorflow, make=make, mode=mode, closed_share=closed)
+    set_up = partial(tensorflow, make=make, mode=mode, closed_share=closed, dtype=dtype)
     return Contender(label, set_up, in_graph=mode != "eager")
 
 
@@ -52,12 +57,21 @@ def _keras3(name: str, mode: str = "graph", **arguments: Any) -> Contender:
     return Contender(label, partial(tensorflow, make=make, mode=mode), in_graph=mode != "eager")
 
 
-def _optimizer_v2(name: str) -> Contender:
+def _optimizer_v2(name: str, mode: str = "graph") -> Contender:
     def make() -> Any:
         stock = importlib.import_module(front_ends.legacy_package()).optimizers.legacy
         return getattr(stock, name)()
 
-    return Contender("OptimizerV2", partial(tensorflow, make=make), in_graph=True)
+    return Contender(
+        "OptimizerV2", partial(tensorflow, make=make, mode=mode), in_graph=mode != "eager"
+    )
+
+
+def _pytorch_muon(torch: Any, parameters: Any) -> Any:
+    """Its products are in bfloat16, which without AVX-512 take it many seconds a step."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        raise ImportError(name="AVX-512")
+    return torch.optim.Muon(parameters)
 
 
 def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
@@ -100,6 +114,47 @@ SUITES = {
             Contender("bitsandbytes 8-bit", partial(pytorch, make=_bitsandbytes_adam)),
             _stream(2),
             _ADAM_KERNEL,
+        ],
+    ),
+    "16-bit": Suite(
+        "ResNet-50, Adam with 16-bit weights and gradients",
+        workloads.resnet50,
+        [
+            _ours("tf_optim, bfloat16 state", "Adam", dtype="bfloat16", state_dtype="bfloat16"),
+            _TORCH_ADAM._replace(name="PyTorch fused, float32"),
+            Contender("PyTorch fused, bfloat16", partial(_TORCH_ADAM.set_up, dtype="bfloat16")),
+            *(
+                _ours(f"tf_optim, {label}", "Adam", dtype=dtype, state_dtype=state)._replace(
+                    against="PyTorch fused, float32"
+                )
+                for label, dtype, state in (
+                    ("int8 state", "bfloat16", "int8"),
+                    ("float32 state", "bfloat16", "float32"),
+                    ("float16, bfloat16 state", "float16", "bfloat16"),
+                )
+            ),
+            FLOOR,
+        ],
+    ),
+    "eager": Suite(
+        "6 small tensors, Adam, eagerly",
+        workloads.mlp,
+        [_ours("tf_optim", "Adam", "eager"), _optimizer_v2("Adam", "eager"), _TORCH_ADAM],
+    ),
+    "portable": Suite(
+        "MiniLM, Adam in stock ops",
+        workloads.minilm,
+        [_ours("tf_optim, portable", "Adam", backend="portable"), _keras3("Adam")],
+    ),
+    "muon": Suite(
+        "3 transformer blocks, 448 wide, Muon",
+        workloads.blocks,
+        [
+            _ours("tf_optim", "Muon"),
+            _ours("tf_optim, XLA", "Muon", "xla"),
+            _ours("tf_optim, portable", "Muon", backend="portable"),
+            _keras3("Muon"),
+            Contender("PyTorch", partial(pytorch, make=_pytorch_muon)),
         ],
     ),
     "whole-step": Suite(
@@ -195,8 +250,8 @@ SUITES = {
             *(_stream(slots)._replace(against=_stream(slots).name) for slots in range(4)),
             _kernel("sgd", 0, 1e-3),
             _kernel("momentum", 1, 0.9, -1e-3, 1, 0),
-            _kernel("adagrad", 1, 1e-3, 1e-7),
-            _kernel("rmsprop", 1, 1e-3, 0.1, 1e-7, 0),
+            _kernel("adagrad", 1, 1e-3, 1e-7, 0),
+            _kernel("rmsprop", 1, 1e-3, 0.1, 1e-7, 0, 0),
             _kernel("lion", 1, 1e-3, 0.1, 0.01),
             _kernel("ftrl", 2, 1e3, 0.5, 0, 0, 0),
             _ADAM_KERNEL,

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from tf_optim._step import eager
 from tf_optim._tools.bench.contenders import Runner
 from tf_optim._tools.bench.suites import FLOOR, Suite
 
@@ -45,6 +46,13 @@ def _turn(runner: Runner) -> float:
     return statistics.median(_seconds(runner.step) for _ in range(_STEPS_PER_TURN))
 
 
+def _settle(runner: Runner) -> None:
+    """An eager step of ours is traced once it has repeated."""
+    if _seconds(runner.step) < _SLOW_STEP_SECONDS:
+        for _ in range(eager.CALLS_BEFORE_TRACE):
+            runner.step()
+
+
 def run(suite: Suite, rounds: int, scale: float) -> Result:
     workload = suite.workload(scale)
     runners, first_steps, missing = {}, {}, {}
@@ -55,7 +63,7 @@ def run(suite: Suite, rounds: int, scale: float) -> Result:
             missing[name] = error.name or str(error)
             continue
         first_steps[name] = _seconds(runners[name].step)
-        runners[name].step()
+        _settle(runners[name])
 
     times: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):

@@ -10,6 +10,7 @@ import numpy as np
 class Workload:
     shapes: list[tuple[int, ...]]
     id_count: int | None = None  # makes the gradients sparse, with this many rows
+    dtype: str = "float32"  # of the weights and gradients
 
     @property
     def parameters(self) -> int:
@@ -44,6 +45,31 @@ def minilm(scale: float = 1) -> Workload:
     layer = [*attention, *norm, (width, inner), (inner,), (inner, width), (width,), *norm]
     tables = [(_scaled(30522, scale), width), (512, width)]
     return Workload([*tables, *norm, *layer * _scaled(6, scale)])
+
+
+def resnet50(scale: float = 1) -> Workload:
+    """Its kernels, and the gains and offsets of its norms: 161 tensors, 25.6M parameters."""
+    kernels, channels = [(7, 7, 3, 64)], 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        width = _scaled(width, scale**0.5)
+        kernels.append((1, 1, channels, 4 * width))
+        for _ in range(blocks):
+            kernels += [(1, 1, channels, width), (3, 3, width, width), (1, 1, width, 4 * width)]
+            channels = 4 * width
+    shapes = [shape for kernel in kernels for shape in (kernel, kernel[-1:], kernel[-1:])]
+    return Workload([*shapes, (channels, 1000), (1000,)])
+
+
+def mlp(scale: float = 1, width: int = 64) -> Workload:
+    """Three square layers: six tensors."""
+    width = _scaled(width, scale**0.5)
+    return Workload([(width, width), (width,)] * 3)
+
+
+def blocks(scale: float = 1) -> Workload:
+    """The matrices of three transformer blocks."""
+    d = _scaled(448, scale**0.5)
+    return Workload([*[(d, d)] * 4, (d, 4 * d), (4 * d, d)] * 3)
 
 
 def small_tensors(scale: float = 1) -> Workload:

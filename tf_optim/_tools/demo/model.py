@@ -29,7 +29,7 @@ def attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
     def by_head(x: tf.Tensor) -> tf.Tensor:
         return tf.transpose(tf.reshape(x, [-1, CONTEXT, HEADS, depth]), [0, 2, 1, 3])
 
-    future = 1 - tf.linalg.band_part(tf.ones([CONTEXT, CONTEXT]), -1, 0)
+    future = 1 - tf.linalg.band_part(tf.ones([CONTEXT, CONTEXT], query.dtype), -1, 0)
     scores = tf.matmul(by_head(query * depth**-0.5), by_head(key), transpose_b=True)
     mixed = tf.matmul(tf.nn.softmax(scores - 1e9 * future), by_head(value))
     return tf.reshape(tf.transpose(mixed, [0, 2, 1, 3]), [-1, CONTEXT, WIDTH])
