@@ -27,7 +27,7 @@ from tf_optim import keras3
 from tf_optim._tools import figures
 from tf_optim._tools.demo import output
 
-STEPS = {"transformer": 300, "mlp": 600, "cnn": 600}  # of Keras AdamW's run
+STEPS = {"transformer": 300, "mlp": 600, "cnn": 400}  # of Keras AdamW's run
 RATES = [1e-3 * 2**k for k in range(-1, 9)]
 MOMENTA = [0.2, 0.6, 0.8, 0.9, 0.95, 0.975]
 LENGTHS = [2 ** (k / 2) for k in range(-5, 3)]  # of runs, as shares of Keras AdamW's
@@ -45,14 +45,14 @@ def _muon(make: Any, momentum: float, **more: Any) -> Any:
 
 
 REFERENCE, SCHEDULE_FREE = "Keras AdamW", "tf_optim ScheduleFreeAdamW"
+WITH_EMA = "tf_optim Muon, EMA"
+AVERAGED = SCHEDULE_FREE, WITH_EMA  # whose learning rate does not fall
 CONTENDERS: dict[str, Callable[[float], Any]] = {
     REFERENCE: functools.partial(_adamw, keras.optimizers.AdamW),
     "Keras Muon": functools.partial(_muon, keras.optimizers.Muon),
     SCHEDULE_FREE: functools.partial(_adamw, keras3.ScheduleFreeAdamW),
     "tf_optim Muon": functools.partial(_muon, keras3.Muon),
-    "tf_optim Muon, 3 of Polar Express": functools.partial(
-        _muon, keras3.Muon, ns_steps=3, ns_coefficients="polar_express"
-    ),
+    WITH_EMA: functools.partial(_muon, keras3.Muon, use_ema=True, ema_momentum=0.9),
 }
 
 
@@ -81,7 +81,7 @@ class Trainer:
 
     def share_of_rate(self, t: int, steps: int) -> float:
         warmup = max(steps // 10, 1)
-        if t <= warmup or self.name == SCHEDULE_FREE:
+        if t <= warmup or self.name in AVERAGED:
             return min(t / warmup, 1.0)
         cosine = (1 + math.cos(math.pi * (t - warmup) / (steps - warmup))) / 2
         return FINAL_SHARE + (1 - FINAL_SHARE) * cosine
@@ -95,7 +95,7 @@ class Trainer:
         batches = self.problem.draw(steps, seed)
         for t, batch in enumerate(batches, 1):
             self.step(*batch, tf.constant(rate * self.share_of_rate(t, steps)))
-        if self.name == SCHEDULE_FREE:
+        if self.name in AVERAGED:
             self.optimizer.finalize_variable_values(self.model.trainable_variables)
             if self.model.non_trainable_variables:
                 tf_optim.update_bn(self.model, np.concatenate([x for x, _ in batches[-20:]]))

@@ -9,6 +9,10 @@ target_link_libraries(tf_optim_core PUBLIC Threads::Threads)
 # No contraction into FMA makes every instruction set give the same bits.
 # -Wno-psabi drops notes, on Arm, about calling code that GCC 9 compiled.
 set(TF_OPTIM_KERNEL_FLAGS -Wall -Wextra -Wno-psabi -fno-math-errno -fno-trapping-math -ffp-contract=off)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # Interleaves the even and the odd elements' chains in cc/cpu/narrow.h, with few spills.
+  list(APPEND TF_OPTIM_KERNEL_FLAGS -fschedule-insns -fsched-pressure)
+endif()
 
 function(add_instruction_set name)
   add_library(tf_optim_${name} OBJECT cc/cpu/kernels.cc)
@@ -21,6 +25,6 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 -mavx2 -mfma)
-  add_instruction_set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  add_instruction_set(avx2 -mavx2 -mf16c -mfma)
+  add_instruction_set(avx512 -mf16c -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
 endif()

@@ -38,24 +38,24 @@ struct Float16 {
   static constexpr uint32_t kInfinity = 0x7c00u;
 
   // A subnormal half is handled as the normal number 2^-14 larger, which has the same fraction.
-  static TF_OPTIM_INLINE float Decode(uint16_t code) {
-    const uint32_t magnitude = code & 0x7fffu;
+  // A code is the lower half of a word, which keeps a compiler in 32-bit lanes.
+  static TF_OPTIM_INLINE float Decode(uint32_t code) {
+    const int32_t magnitude = code & 0x7fff;
     const uint32_t shifted = magnitude << 13;
     const float subnormal = FromBits(shifted + kSmallestNormal) - FromBits(kSmallestNormal);
-    const uint32_t normal = shifted + (magnitude >= kInfinity ? 2 * kRebias : kRebias);
-    return FromBits((magnitude < 0x400u ? BitsOf(subnormal) : normal) | (code & 0x8000u) << 16);
+    const uint32_t normal = shifted + (magnitude >= int32_t{kInfinity} ? 2 * kRebias : kRebias);
+    return FromBits((magnitude < 0x400 ? BitsOf(subnormal) : normal) | (code & 0x8000u) << 16);
   }
 
   // A finite value beyond the range becomes the largest half.
-  static TF_OPTIM_INLINE uint16_t Encode(float x, uint32_t noise) {
-    const uint32_t magnitude = MagnitudeOf(x);
+  static TF_OPTIM_INLINE uint32_t Encode(float x, uint32_t noise) {
+    const int32_t magnitude = MagnitudeOf(x);  // signed, as vector comparisons are
     const uint32_t subnormal =
         BitsOf(FromBits(magnitude) + FromBits(kSmallestNormal)) - kSmallestNormal;
-    const uint32_t aligned = magnitude < kSmallestNormal ? subnormal : magnitude - kRebias;
+    const uint32_t aligned = magnitude < int32_t{kSmallestNormal} ? subnormal : magnitude - kRebias;
     const uint32_t finite = Min((aligned + (noise >> 19)) >> 13, kInfinity - 1);
-    const uint32_t special = magnitude > kInfinityBits ? 0x7e00u : kInfinity;
-    return static_cast<uint16_t>((magnitude < kInfinityBits ? finite : special) |
-                                 (BitsOf(x) >> 16 & 0x8000u));
+    const uint32_t special = magnitude > int32_t{kInfinityBits} ? 0x7e00u : kInfinity;
+    return (magnitude < int32_t{kInfinityBits} ? finite : special) | (BitsOf(x) >> 16 & 0x8000u);
   }
 };
 

@@ -34,8 +34,9 @@ TF_OPTIM_STAGE void Decode16(const Buffer& from, const Tile& tile, float* x) {
 
 template <class L, class Codec>
 TF_OPTIM_STAGE void Encode16(const float* x, const Tile& tile, Noise noise, const Buffer& to) {
-  L::Write(static_cast<uint16_t*>(to.data) + tile.offset, tile.size,
-           [=](int i, int pos) { return Codec::Encode(x[i], noise.At(pos)); });
+  L::Write(static_cast<uint16_t*>(to.data) + tile.offset, tile.size, [=](int i, int pos) {
+    return static_cast<uint16_t>(Codec::Encode(x[i], noise.At(pos)));
+  });
 }
 
 template <class L, class Codec>
@@ -95,6 +96,9 @@ TF_OPTIM_INLINE float* Load(const Buffer& from, const Tile& tile, float* x) {
   } else if (kCompiled.bfloat16 && from.dtype == DType::kBFloat16) {
     Decode16<L, BFloat16>(from, tile, x);
   } else if (kCompiled.float16) {
+    if constexpr (kHasBlocks<L>) {
+      if (L::Blocks::Fit(tile) && L::Blocks::LoadFloat16(from, tile, x)) return x;
+    }
     Decode16<L, Float16>(from, tile, x);
   }
   return x;

@@ -181,6 +181,21 @@ class CpuBlocks {
     }
   }
 
+  // Decode16, by the processor's own conversion. Returns false if it has none.
+  static TF_OPTIM_INLINE bool LoadFloat16([[maybe_unused]] const Buffer& from,
+                                          [[maybe_unused]] const Tile& tile,
+                                          [[maybe_unused]] float* x) {
+#ifdef __F16C__
+    const uint16_t* stored = TileOf<uint16_t>(from, tile);
+    for (int at = 0, size = tile.size; at < size; at += 8) {
+      _mm256_storeu_ps(x + at, _mm256_cvtph_ps(LoadVector<__m128i>(stored + at)));
+    }
+    return true;
+#else
+    return false;
+#endif
+  }
+
   // LoadNarrow and StoreNarrow, for an int8 slot.
   static TF_OPTIM_STAGE void LoadBits(const Buffer& from, const Tile& tile, uint16_t* bits) {
     const auto store = [=](int64_t at, Halves block)

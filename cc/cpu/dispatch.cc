@@ -32,6 +32,7 @@ const std::vector<Target>& Targets() {
     std::vector<Target> found = {{"baseline", &baseline::kKernels}};
 #ifdef __x86_64__
     // These also check that the operating system saves the wider registers.
+    // Every processor with AVX2 has F16C.
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return found;
     found.push_back({"avx2", &avx2::kKernels});
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&

@@ -18,10 +18,10 @@ typedef uint32_t Pair __attribute__((aligned(2), may_alias));
 template <class Codec>
 struct PairCodec {
   static TF_OPTIM_INLINE float Decode(uint32_t pair, int odd) {
-    return Codec::Decode(static_cast<uint16_t>(odd ? pair >> 16 : pair));
+    return Codec::Decode(odd ? pair >> 16 : pair);
   }
   static TF_OPTIM_INLINE uint32_t Encode(const float* x, const uint32_t* noise) {
-    return Codec::Encode(x[0], noise[0]) | uint32_t{Codec::Encode(x[1], noise[1])} << 16;
+    return Codec::Encode(x[0], noise[0]) | Codec::Encode(x[1], noise[1]) << 16;
   }
 };
 
@@ -77,7 +77,8 @@ TF_OPTIM_STAGE float StepPairs(const Tensor& t, const Settings& s, const Tile& t
   rule.Prepare(s);
   if constexpr (R::kTellsRowsApart) rule.skips_unlisted_rows = 0;
   const WeightDecay decay(kPlain ? 0 : s.decay);
-  const float gradient_scale = kPlain ? 1 : s.gradient_scale, clip_scale = kPlain ? 1 : s.clip_scale;
+  const float gradient_scale = kPlain ? 1 : s.gradient_scale,
+              clip_scale = kPlain ? 1 : s.clip_scale;
   const uint32_t weight_noise = Noise(s.key, kWeightStream, tile.offset).first;
   const uint32_t slot_noise = Noise(s.key, kSlotStream, tile.offset).first;
   const PairTiles own = tiles;
@@ -116,7 +117,8 @@ TF_OPTIM_STAGE float StepPairs(const Tensor& t, const Settings& s, const Tile& t
   const int count = tile.size / (2 * kSlowTurn) * kSlowTurn;  // so that no loop is left for a rest
   // In each copy of the loop, the compiler knows which way the rule's branch goes.
   if (rule.Branches()) {
-    return kPlain ? StepPairs<R, Codec, false>(t, s, tile, tiles) : CpuLanes::Sum(count, step, cursors);
+    return kPlain ? StepPairs<R, Codec, false>(t, s, tile, tiles)
+                  : CpuLanes::Sum(count, step, cursors);
   }
   return CpuLanes::Sum(count, step, cursors);
 }
@@ -148,8 +150,10 @@ class CpuNarrow {
     Rules::Visit(t.rule, [&](auto tag) TF_OPTIM_STAGE_LAMBDA {
       using R = typename decltype(tag)::Type;
       if constexpr (!R::kFactored && R::kRowSlots == 0) {
-        squares = t.weight.dtype != DType::kBFloat16 ? StepPairs<R, Float16, false>(t, s, tile, tiles)
-   : is_plain ? StepPairs<R, BFloat16, true>(t, s, tile, tiles) : StepPairs<R, BFloat16, false>(t, s, tile, tiles);
+        squares = t.weight.dtype != DType::kBFloat16
+                      ? StepPairs<R, Float16, false>(t, s, tile, tiles)
+                  : is_plain ? StepPairs<R, BFloat16, true>(t, s, tile, tiles)
+                             : StepPairs<R, BFloat16, false>(t, s, tile, tiles);
       }
     });
     for (int k = 0; k < t.slot_count; ++k) {

@@ -60,7 +60,8 @@ class Iteration {
     for (int64_t left = spans - 1, first = 0; left >= 0; --left) {
       const int64_t last = total - left * m_.span;
       const float* q = Factor(x, first, last, scratch.get() + size);
-      Multiply({Product::kGeneral, IsWide() ? q : x, IsWide() ? x : q, next, m_.rows, m_.columns, n_});
+      Multiply(
+          {Product::kGeneral, IsWide() ? q : x, IsWide() ? x : q, next, m_.rows, m_.columns, n_});
       std::swap(x, next);
       first = last;
     }
@@ -92,7 +93,8 @@ class Iteration {
     Multiply({form, x, x, r, n_, n_, std::max(m_.rows, m_.columns)});
     for (int64_t k = first;; ++k) {
       const float scale = k + 1 == static_cast<int64_t>(m_.rounds.size()) ? m_.result_scale : 1;
-      const float a = m_.rounds[k].a * scale, b = m_.rounds[k].b * scale, c = m_.rounds[k].c * scale;
+      const float a = m_.rounds[k].a * scale, b = m_.rounds[k].b * scale,
+                  c = m_.rounds[k].c * scale;
       MultiplyCommuting(r, r, z);
       for (int64_t i = 0; i < n_ * n_; ++i) z[i] = b * r[i] + c * z[i];
       for (int64_t i = 0; i < n_; ++i) z[i * n_ + i] += a;
@@ -115,7 +117,9 @@ class Iteration {
 
   void Multiply(const Product& p) const {
     const int64_t panels = (p.rows + kPanelRows - 1) / kPanelRows;
-    const auto start = [&](int64_t k) { return k == panels ? p.rows : p.rows * k / panels / 8 * 8; };
+    const auto start = [&](int64_t k) {
+      return k == panels ? p.rows : p.rows * k / panels / 8 * 8;
+    };
     // The lowest panel of a symmetric product is the longest.
     ForEach(threads_, panels, static_cast<double>(p.rows * p.columns) * p.depth,
             [&](int64_t k) { multiply_(p, start(panels - 1 - k), start(panels - k)); });

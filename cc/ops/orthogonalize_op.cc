@@ -49,9 +49,16 @@ class OrthogonalizeKernel : public tf::OpKernel {
       }
       if (spans_[k] < 1) Refuse("a span must be at least 1");
       for (int64_t at = 0; at < size; at += rows * columns) {
-        matrices.push_back({Values(gradient) + at, Values(momentum) + at, weight(k, 0),
-                            weight(k, 1), Values(*results[k]) + at, scales_[k], rows, columns,
-                            {first, first + rounds.dim_size(0)}, spans_[k]});
+        matrices.push_back({Values(gradient) + at,
+                            Values(momentum) + at,
+                            weight(k, 0),
+                            weight(k, 1),
+                            Values(*results[k]) + at,
+                            scales_[k],
+                            rows,
+                            columns,
+                            {first, first + rounds.dim_size(0)},
+                            spans_[k]});
       }
     }
     return matrices;

@@ -17,7 +17,7 @@ from tf_optim._base.scalars import Scalar
 from tf_optim._rules import muon, newton_schulz
 from tf_optim._state import storage
 
-_LEAST_SIDE_FOR_16_BITS = 256
+_LEAST_LARGE_SIDE = 256
 _LEAST_RATIO_FOR_GRAM_FORM = 1.5
 
 
@@ -42,7 +42,10 @@ def compute(works: Sequence[Work], is_native: bool) -> dict[int, tf.Tensor]:
         if has_op and each.dtype == tf.float32:
             for_op.append(each)
         else:
-            stacks[each.rule.matrices[1:]].append(each)
+            shape = each.rule.matrices[1:]  # a CPU multiplies large matrices faster one by one
+            stacks[
+                shape, kind == "CPU" and min(shape) >= _LEAST_LARGE_SIDE and each.row + 1
+            ].append(each)
     found = _by_op(for_op, c) if for_op else {}
     for stack in stacks.values():
         found |= _by_stock_ops(stack, c)
@@ -61,7 +64,7 @@ def _input_of(work: Work, kind: str) -> _Input:
     weights = of_gradient * work.own(work.call.settings.clip_scale), of_momentum
     short, long = sorted(rule.matrices[1:])
     dtype = work.dtype if rule.ns_dtype == "auto" else tf.as_dtype(rule.ns_dtype)
-    is_large = short >= _LEAST_SIDE_FOR_16_BITS and dtype == tf.float32
+    is_large = short >= _LEAST_LARGE_SIDE and dtype == tf.float32
     if rule.ns_dtype == "auto" and is_large and multiplies_bfloat16_faster(kind):
         dtype = tf.bfloat16
     # Other devices round the factors of a float32 product to fewer bits.
@@ -124,6 +127,9 @@ def _by_stock_ops(stack: Sequence[_Input], c: muon.Coefficients) -> dict[int, tf
 
     rounds = [(number(a), number(b), number(c)) for a, b, c in first.rule.rounds(c, first.dtype)]
     x = tf.concat(list(map(summed, stack)), 0)
+    x = x[0] if x.shape[0] == 1 else x
     x = newton_schulz.orthogonalised(x, rounds, first.span, first.dtype, first.rule.scale)
-    parts = tf.split(x, np.array([each.rule.matrices.copies for each in stack]))
+    parts = tf.split(
+        tf.reshape(x, [-1]), np.array([e.momentum.shape.num_elements() for e in stack])
+    )
     return {e.row: tf.reshape(part, e.momentum.shape) for e, part in zip(stack, parts, strict=True)}

@@ -42,6 +42,8 @@ def measure_if_due(x: tf.Tensor, spec: QuantizeSpec, now: State, name: str, pool
 @functools.cache
 def _totaller(spec: QuantizeSpec) -> Callable[..., tf.Tensor]:
     def totals(x: tf.Tensor, emax: tf.Tensor) -> tf.Tensor:
+        if not (spec.mode or spec.logfile):
+            x = statistics.peak(x)[None]
         return statistics.totals(x, grid_of(spec, emax))
 
     signature = [tf.TensorSpec([None], tf.float32), tf.TensorSpec([], tf.int64)]

@@ -11,7 +11,6 @@ from tf_optim._state.quantizer import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
 _SMALLEST_NORMAL, _INFINITY = 0x00800000, 0x7F800000
 TOTAL_COUNT = 6
-# The exponents that stand for 0 and for infinity.
 
 
 class Statistics(NamedTuple):
@@ -26,6 +25,12 @@ class Statistics(NamedTuple):
 
 def _value(bits: tf.Tensor) -> tf.Tensor:
     return tf.cast(codecs.from_bits(0, bits), tf.float64)
+
+
+def peak(x: tf.Tensor) -> tf.Tensor:
+    """The largest magnitude, or NaN. It stands for `x` where nothing else is asked."""
+    largest = tf.maximum(tf.maximum(tf.reduce_max(x), -tf.reduce_min(x)), 0)
+    return tf.where(tf.reduce_any(tf.math.is_nan(x)), math.nan, largest)
 
 
 def totals(x: tf.Tensor, grid: Grid) -> tf.Tensor:

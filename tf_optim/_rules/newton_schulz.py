@@ -56,15 +56,21 @@ def polar_express(steps: int, room: float) -> tuple[Quintic, ...]:
     return tuple(rounds)
 
 
+def _normalised(x: tf.Tensor) -> tf.Tensor:
+    """The squares do not overflow, and float64 hides the order in which threads add the rows."""
+    whole = {"axis": [-2, -1], "keepdims": True}
+    peak = tf.maximum(tf.reduce_max(x, **whole), -tf.reduce_min(x, **whole))
+    x = tf.math.divide_no_nan(x, peak)
+    rows, peak = (tf.cast(y, tf.float64) for y in (tf.reduce_sum(x * x, -1, True), peak))
+    return x * tf.cast(peak / (peak * tf.sqrt(tf.reduce_sum(rows, **whole)) + _LEAST_NORM), x.dtype)
+
+
 def orthogonalised(
     x: tf.Tensor, rounds: Sequence[Quintic], span: int, dtype: tf.DType, scale: float
 ) -> tf.Tensor:
-    """A stack of matrices, wide or tall, after products in `dtype` and times `scale`."""
-    given, is_tall = x.dtype, x.shape[1] > x.shape[2]
-    # float64 neither overflows here, nor shows the order in which threads have added.
-    x = tf.cast(x, tf.float64)
-    x *= 1 / (tf.sqrt(tf.reduce_sum(tf.square(x), [1, 2], keepdims=True)) + _LEAST_NORM)
-    x, identity = tf.cast(x, dtype), tf.eye(min(x.shape[1:]), dtype=given)
+    """A matrix or a stack of them, after products in `dtype` and times `scale`."""
+    given, is_tall = x.dtype, x.shape[-2] > x.shape[-1]
+    x, identity = tf.cast(_normalised(x), dtype), tf.eye(min(x.shape[-2:]), dtype=given)
     for end in reversed(range(len(rounds), 0, -span)):
         r = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
         z = q = None

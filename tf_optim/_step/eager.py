@@ -56,7 +56,7 @@ class EagerSteps:
         if inputs.python_step is not None or tf.distribute.has_strategy():
             return False
         return all(
-            choice.latest_for(bucket).name == "native" and not bucket.post_updated()
+            choice.latest_for(bucket).name == "native" and not bucket.constrained()
             for bucket in self._state.buckets
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_optim._backends.call import ACCUMULATE, SUM_COUNT, UPDATE, Batch, Call, Gradient, SparseRows
+from tf_optim._backends.portable import fused_adam
 from tf_optim._backends.portable.work import RowWork, Work
 from tf_optim._base import compat, scalars
 from tf_optim._rules import adafactor
@@ -41,8 +42,13 @@ class PortableRunner:
             works = _works(batch, gradients, call)
             unclipped = [work.unclipped() for work in works]
             totals = _reported_squares(works, unclipped)
-            for work, g in zip(works, unclipped, strict=True):
+            pairs = list(zip(works, map(Work.clipped, works, unclipped), strict=True))
+            if _runs_op_by_op_on_cpu(batch):
+                pairs = fused_adam.update_some(pairs)
+            for work, g in pairs:
                 _update(work, g)
+            for work in works:
+                finish_update(work)
             return [table(works, totals[:, None])]
 
         with tf.control_dependencies(check_inputs(batch, gradients)):
@@ -120,16 +126,18 @@ def squares(work: Work, g: tf.Tensor) -> tf.Tensor:
     return work.total(tf.square(tf.cast(g, tf.float64)))
 
 
-def _reported_squares(works: Sequence[Work], gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-    """No decision depends on these, so a CPU spares itself the float64 copies unless it overflows.
+def _runs_op_by_op_on_cpu(batch: Batch) -> bool:
+    """There a branch is cheap, and a temporary array is not. An export may run anywhere."""
+    return "CPU" in batch.device and not compat.in_xla() and not compat.in_export()
 
-    A GPU would make the host wait for that test, and XLA makes no copies.
-    """
+
+def _reported_squares(works: Sequence[Work], gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+    """No decision depends on these, so a CPU makes float64 copies only after an overflow."""
 
     def exact() -> tf.Tensor:
         return tf.stack(list(map(squares, works, gradients)))
 
-    if "CPU" not in works[0].batch.device or compat.in_xla():
+    if not _runs_op_by_op_on_cpu(works[0].batch):
         return exact()
     halves = [tf.nn.l2_loss(work.counted(g)) for work, g in zip(works, gradients, strict=True)]
     quick = 2 * tf.cast(tf.stack(halves), tf.float64)
@@ -162,7 +170,6 @@ def accumulate(batch: Batch, gradients: Sequence[Gradient], call: Call) -> None:
 
 def _update(work: Work, g: tf.Tensor) -> None:
     rule, settings, arrays = work.batch.rule, work.call.settings, work.var_state.arrays
-    g = work.scaled(work.clipped_by_value(g), settings.clip_scale)
     c = work.call.coefficients._make(map(work.value, work.call.coefficients))
     if hasattr(c, "skips_unlisted_rows"):
         is_listed = True if work.row_mask is None else work.by_row(work.row_mask)
@@ -176,16 +183,14 @@ def _update(work: Work, g: tf.Tensor) -> None:
             storage.write(variable, value, work.present)
 
     p, slots = work.read_weights(), work.read_slots()
-    weight_decay = work.own(settings.weight_decay)
-    decay = work.value(work.own(settings.learning_rate) * weight_decay)
+    decay = work.decay()
     if isinstance(rule, Reductions):
         sums = [tf.cast(work.total(term), work.dtype) for term in rule.terms(c, g, p, slots)]
         c = rule.prepare(c, sums, decay)
-    if not scalars.is_zero(weight_decay):
+    if not scalars.is_zero(work.own(settings.weight_decay)):
         p -= p * decay
     p = _step_by_rows(work, c, g, p, slots) if work.spec.rowwise else rule.step(c, g, p, slots)
     work.write(p, slots)
-    finish_update(work)
 
 
 def _step_by_rows(work: Work, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:

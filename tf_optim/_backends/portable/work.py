@@ -143,6 +143,14 @@ class Work(Context):
         limit = self.call.settings.clip_value
         return clamp(g, self.value(limit)) if limit else g
 
+    def clipped(self, g: tf.Tensor) -> tf.Tensor:
+        return self.scaled(self.clipped_by_value(g), self.call.settings.clip_scale)
+
+    def decay(self) -> tf.Tensor:
+        """The share of the weights that is taken off."""
+        settings = self.call.settings
+        return self.value(self.own(settings.learning_rate) * self.own(settings.weight_decay))
+
     def counted(self, x: tf.Tensor) -> tf.Tensor:
         """With zeros for the elements that no sum may count."""
         return x if self.active is None else tf.where(self.active, x, tf.zeros_like(x))

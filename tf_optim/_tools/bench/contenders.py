@@ -50,7 +50,8 @@ def tensorflow(
             gate.assign((ranks >= closed_share * ranks.size).astype(np.float32))
 
     def apply() -> None:
-        optimizer.apply_gradients(zip(gradients, variables, strict=True))
+        unscaled = getattr(optimizer, "get_unscaled_gradients", list)  # of tf_keras's loss scalers
+        optimizer.apply_gradients(zip(unscaled(gradients), variables, strict=True))
 
     traced = tf.function(apply, jit_compile=mode == "xla", autograph=False)
     run = apply if mode == "eager" else traced

@@ -18,9 +18,7 @@ def as_text(result: Result) -> str:
             f"  {row.name:{width}}  {row.milliseconds:7.2f}  {row.first_step_seconds:13.2f}  "
             f"{'' if size is None else format(size, '.2f'):>11}  {ratio}".rstrip()
         )
-    lines += [
-        f"  {name}: skipped, {need} is not installed" for name, need in result.missing.items()
-    ]
+    lines += [f"  {name}: skipped, it needs {need}" for name, need in result.missing.items()]
     return "\n".join(lines)
 
 

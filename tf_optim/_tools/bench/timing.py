@@ -90,12 +90,15 @@ def _ratio(own: list[float], others: list[float]) -> float:
 
 
 def _net_of_floor(suite: Suite, times: dict[str, list[float]]) -> dict[str, list[float]]:
-    """Each round's times, less what a graph spends on the weights and gradients in any case."""
+    """Each round's times, less what a graph spends on the weights and gradients in any case.
+
+    A tenth is always left, since so small a difference is noise.
+    """
     if FLOOR.name not in times:
         return {}
     return {
         name: [
-            own - least * in_graph
+            max(own - least * in_graph, own / 10)
             for own, least in zip(times[name], times[FLOOR.name], strict=True)
         ]
         for name, _, _, in_graph in suite.contenders

@@ -15,7 +15,7 @@ from tf_optim._tools.bench.suites import FLOOR, Contender, Suite
 
 WIDTHS = {"small": 64, "medium": 512, "large": 2048}
 MODES = {"eager": "eager", "traced": "graph", "compiled": "xla"}
-_OURS, _PLAIN = "tf_optim", "our plain Adam"
+_OURS, _PLAIN, _TORCH = "tf_optim", "our plain Adam", "PyTorch"
 
 
 class Case(NamedTuple):
@@ -63,7 +63,7 @@ CASES = {
     "portable": Case(own={"backend": "portable"}),
     "rowwise": Case(own={"rowwise": True}, torch=_ADAM),
     "gated": Case(own={"groups": [tf_optim.Group("w[024]", gate_block=(32, 32))]}, torch=_ADAM),
-    "param_qspec": Case(own={"param_qspec": "bfloat16"}, has_peer=False),
+    "param_qspec": Case(own={"param_qspec": "e5f10"}, has_peer=False),
 }
 
 
@@ -72,7 +72,7 @@ class Row:
     label: str
     milliseconds: float
     peer: str
-    ratio: float  # the peer's time over ours, net of the floor
+    ratio: float  # the peer's time over ours. PyTorch has no floor, so there ours is net of it
 
 
 def _make(case: Case, front: str, ours: bool) -> Any:
@@ -96,7 +96,7 @@ def _make(case: Case, front: str, ours: bool) -> Any:
 def _suite(case: Case, front: str, mode: str, width: int) -> Suite:
     def contender(name: str, which: Case, ours: bool) -> Contender:
         set_up = partial(tensorflow, make=partial(_make, which, front, ours), mode=MODES[mode])
-        return Contender(name, set_up, in_graph=mode == "traced")
+        return Contender(name, set_up, in_graph=mode != "eager")
 
     contenders = [contender(_OURS, case, True), FLOOR]
     if case.has_peer:
@@ -104,7 +104,7 @@ def _suite(case: Case, front: str, mode: str, width: int) -> Suite:
     else:
         contenders.append(contender(_PLAIN, Case(), True))
     if case.torch is not None:
-        contenders.append(Contender("PyTorch", partial(pytorch, make=case.torch)))
+        contenders.append(Contender(_TORCH, partial(pytorch, make=case.torch)))
 
     def workload(scale: float) -> workloads.Workload:
         return dataclasses.replace(workloads.mlp(scale, width), dtype=case.dtype)
@@ -127,7 +127,8 @@ def combinations(every: bool, pattern: str) -> Iterator[tuple[str, Suite]]:
 def run(rounds: int, scale: float, every: bool, pattern: str) -> Iterator[Row]:
     for label, suite in combinations(every, pattern):
         ours, *others = timing.run(suite, rounds, scale).rows
-        ratios = {row.name: row.net_ratio for row in others if row.net_ratio is not None}
+        peers = (row for row in others if row.name != FLOOR.name)
+        ratios = {row.name: (row.name == _TORCH and row.net_ratio) or row.ratio for row in peers}
         if ratios:
             peer = min(ratios, key=ratios.__getitem__)
             yield Row(label, ours.milliseconds, peer, ratios[peer])
