@@ -34,6 +34,7 @@ SLOW_FILES = (
     *("quantization/test_layers", "step/test_local_accumulation", "tools/test_range_test"),
 )
 QUICK_SHARE = 12  # `make test` takes one in so many of each test's cases, and at least one
+CI_SHARES = {1: 1, 6: 2, 15: 3, 40: 4}  # of a test with so many cases, CI adds one in so many
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,6 +51,11 @@ def pytest_collection_modifyitems(items):
         for k, item in enumerate(own):
             if k % QUICK_SHARE != first:
                 item.add_marker(pytest.mark.slow)
+    counts = collections.Counter(item.nodeid.partition("[")[0] for item in items)
+    for item in filter(lambda item: item.get_closest_marker("slow"), items):
+        count = counts[item.nodeid.partition("[")[0]]
+        if zlib.crc32(item.nodeid.encode()) % max(n for at, n in CI_SHARES.items() if count >= at):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 def keras_of(front):

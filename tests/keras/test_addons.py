@@ -241,7 +241,7 @@ def compiled(front_end, keras, name):
 @pytest.mark.parametrize("name", ["AdamW", "Lookahead", "MovingAverage", "MultiOptimizer"])
 def test_a_saved_model_goes_on(name, front, front_end, keras, tmp_path, recwarn):
     model = models.fit(compiled(front_end, keras, name), count=24)
-    path = str(tmp_path / ("model.keras" if front == "keras3" else "model.h5"))
+    path = str(tmp_path / ("model.h5" if front == "legacy" else "model.keras"))
     model.save(path)
     loaded = keras.models.load_model(path)
     assert type(loaded.optimizer) is type(model.optimizer)
@@ -390,3 +390,25 @@ def test_a_wrapper_paces_the_variables_of_a_groups_optimizer(name, inner, front,
         each.train(table.batches(3))
     assert bits(run.variables) == bits(alone.variables)
     assert bits([run.arrays(1)["average"]]) == bits([alone.arrays(1)["average"]])
+
+
+@pytest.mark.parametrize("inner", ["keras2", "legacy", "stock", "stock OptimizerV2"])
+@pytest.mark.parametrize("file", ["model.keras", "model.weights.h5", "model.h5"])
+def test_a_keras2_wrapper_resumes_around_either_family(inner, file, tmp_path):
+    keras = tf_optim.keras2.Optimizer._keras
+    stock = {"stock": keras.optimizers, "stock OptimizerV2": keras.optimizers.legacy}
+    family = stock.get(inner) or getattr(tf_optim, inner)
+
+    def create():
+        return models.model(keras, tf_optim.keras2.addons.Lookahead(family.Adam(0.01), 3))
+
+    model, path = models.fit(create()), str(tmp_path / file)
+    model.optimizer.learning_rate = 0.02
+    if "weights" in file:
+        model.save_weights(path)
+        (loaded := create()).load_weights(path)
+    else:
+        model.save(path)
+        loaded = keras.models.load_model(path)
+    assert isinstance(loaded.optimizer, keras.optimizers.Optimizer)
+    assert bits(models.fit(loaded).weights) == bits(models.fit(model).weights)

@@ -188,7 +188,7 @@ def test_errors_name_the_file_and_the_key(load, tmp_path, change, message):
 
 def test_no_value_of_a_wrong_type_gets_through(front_end, load):
     for name in ("AdamW", "Adafactor", "YellowFin"):
-        for key in inspect.signature(getattr(front_end, name)).parameters.keys() - {"jit_compile"}:
+        for key in inspect.signature(getattr(front_end, name)).parameters:
             with pytest.raises(ValueError, match=rf"^config: .*{key}"):
                 load({"optimizer": name, key: [{"odd": [None]}]})
 
@@ -228,6 +228,8 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
     elif path.stem == "low_memory":
         assert "int8" in row_of(summary, matrix)
         assert "bfloat16" in row_of(summary, table)
+    elif path.stem == "six_bytes":
+        assert all("int8" in row_of(summary, name) for name in (matrix, table))
     elif path.stem == "block_pruning":
         assert optimizer.gate(variables[matrix]).shape == (8, 32)
     elif path.stem == "embeddings":

@@ -128,7 +128,7 @@ class Oracle:
         """`pace` maps the number of updates done to a wrapper's (share, whether to overwrite)."""
         self._pace = pace
         self._rule, defaults = PRESETS[name]
-        self._starts_from_weights = bool(pace) or (family == "keras2" and "addons" not in name)
+        self._starts_from_weights = bool(pace) or family == "keras2"
         if (family, name) == ("keras2", "Lion"):
             defaults = {"learning_rate": 1e-4}
         if (family, name) == ("keras2", "RMSprop"):

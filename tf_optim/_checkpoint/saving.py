@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, replicas, views
+from tf_optim._base import checks, compat, replicas, scalars, views
 from tf_optim._checkpoint import messages, snapshot
 from tf_optim._checkpoint.identity import VariableId
 from tf_optim._checkpoint.restore import DeferredRestore
@@ -61,7 +61,9 @@ def describe(restore: DeferredRestore, resolver: GroupResolver) -> Manifest:
     rules = [
         {
             "family": c.rule.family,
-            "first_rate": c.initial_lr if checks.is_number(c.initial_lr) else None,
+            "first_rate": scalars.as_float32(c.initial_lr)
+            if checks.is_number(c.initial_lr)
+            else None,
         }
         for c in resolver.configs
     ]

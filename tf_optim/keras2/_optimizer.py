@@ -6,12 +6,13 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import compat, front_ends, replicas, scalars, views
+from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
 from tf_optim._checkpoint import saving, snapshot
 from tf_optim._config.arguments import Pairs
 from tf_optim._config.averaging import Averaging, Keras2Ema
 from tf_optim._keras import config as configs
 from tf_optim._keras import extension_points
+from tf_optim._keras.base import OptimizerBase
 from tf_optim._keras.extension_points import is_ours
 from tf_optim._keras.stepping import read_only
 from tf_optim._keras.update_step import NO_SESSIONS, SubclassStep, UpdateStepOptimizer
@@ -34,7 +35,8 @@ _LOSS_SCALE = "loss_scale_"  # before the names of a wrapper's variables in a fi
 
 def register(cls: _Class) -> _Class:
     """The plain names are those of `tf_optim.legacy`."""
-    keras.utils.register_keras_serializable("tf_optim", f"keras2.{cls.__name__}")(cls)
+    namespace = cls._namespace if issubclass(cls, OptimizerBase) else ""
+    keras.utils.register_keras_serializable("tf_optim", f"keras2.{namespace}{cls.__name__}")(cls)
     return cls
 
 
@@ -96,12 +98,23 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
                 "from a class in `tf_optim.legacy`."
             )
         name, fields = values.get("name") or type(self).__name__, compat.Keras2Fields(self)
+        compiles = checks.flag_or("jit_compile", values.get("jit_compile"), True)
         with compat.outside_traces():
-            _Stock.__init__(self, name, jit_compile=values.get("jit_compile", True))
+            _Stock.__init__(self, name, jit_compile=compiles)
         fields.wrapped, fields.own_variables, fields.learning_rate = False, [], None
-        if learning_rate is not None:
+        if callable(learning_rate):
+            fields.learning_rate = learning_rate
+        elif learning_rate is not None:
             fields.learning_rate = self._build_learning_rate(learning_rate)
         self._store(_aggregator=values.get("gradient_aggregator"))
+
+    def _attach(self) -> None:
+        super()._attach()
+        for inner in self._sharing_iterations():
+            setattr(inner, compat.V2Fields.COUNTER, self._update_counter())
+
+    def _share_learning_rate_of(self, inner: OptimizerBase) -> None:
+        """The state takes it from `_lr_variable`, and the stock base keeps no list of its own."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -316,7 +329,8 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
         It may come from an .h5 file, in which tf_keras's wrapper for that family awaits it.
         """
         state = (config.get("resolved") or {}).get("state", {})
-        if "arrays" in state and "is_legacy_optimizer" not in config and is_ours(cls):
+        is_legacy = "arrays" in state and "is_legacy_optimizer" not in config
+        if is_legacy and is_ours(cls) and not cls._namespace:
             legacy = getattr(front_ends.named("legacy"), cls.__name__)
             return legacy.from_config(config, custom_objects)
         optimizer = super().from_config(config, custom_objects)

@@ -102,6 +102,9 @@ def _optimizer(
         section.setdefault("optimizer", resolved["class"])
     cls: Any = sections.pop_class(section, "optimizer", identifiers.classes(package))
     parameters = sections.parameters(cls)
+    if resolved is not None:  # tf_keras's default family writes these into each config
+        for key in {"is_legacy_optimizer", "jit_compile"} - parameters.keys():
+            section.pop(key, None)
     wraps = "optimizer" in parameters
     # A file cannot hold functions, or layers.
     known = [n for n in parameters if n not in (*config.FUNCTIONS, "optimizers_and_layers")]

@@ -22,7 +22,7 @@ def as_written(value: Mapping[str, Any], classes: Mapping[str, Any]) -> dict[str
     if "inner_optimizer" in tree and "optimizer" not in tree:
         return _with_loss_scale(tree, classes)
     if "resolved" in tree:
-        return _without_stock_keys(tree)
+        return tree
     if name is None and ("optimizer" in tree or not isinstance(tree.get("name"), str)):
         return tree
     name = _class_name(name, tree)
@@ -31,10 +31,6 @@ def as_written(value: Mapping[str, Any], classes: Mapping[str, Any]) -> dict[str
     with sections.located("name"):
         cls = sections.pop_class({"optimizer": name}, "optimizer", classes)
     return stock_configs.arguments_for(cls, tree) | {"optimizer": name}
-
-
-def _without_stock_keys(tree: dict[str, Any]) -> dict[str, Any]:
-    return {key: x for key, x in tree.items() if key not in ("is_legacy_optimizer", "jit_compile")}
 
 
 def _class_name(saved: str | None, tree: dict[str, Any]) -> str:

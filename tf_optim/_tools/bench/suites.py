@@ -67,6 +67,10 @@ def _optimizer_v2(name: str, mode: str = "graph") -> Contender:
     )
 
 
+def _fused_adam(torch: Any, parameters: Any) -> Any:
+    return torch.optim.Adam(parameters, fused=True)
+
+
 def _pytorch_muon(torch: Any, parameters: Any) -> Any:
     """Its products are in bfloat16, which without AVX-512 take it many seconds a step."""
     if torch.backends.cpu.get_cpu_capability() != "AVX512":
@@ -79,9 +83,7 @@ def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
 
 
 FLOOR = Contender("the floor", floor)
-_TORCH_ADAM = Contender(
-    "PyTorch fused", partial(pytorch, make=lambda torch, p: torch.optim.Adam(p, fused=True))
-)
+_TORCH_ADAM = Contender("PyTorch fused", partial(pytorch, make=_fused_adam))
 _WHOLE_STEP: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
 _GATED: dict[str, Any] = {"groups": [tf_optim.Group("", gate_block=(64, 64))]}
 
@@ -122,7 +124,9 @@ SUITES = {
         [
             _ours("tf_optim, bfloat16 state", "Adam", dtype="bfloat16", state_dtype="bfloat16"),
             _TORCH_ADAM._replace(name="PyTorch fused, float32"),
-            Contender("PyTorch fused, bfloat16", partial(_TORCH_ADAM.set_up, dtype="bfloat16")),
+            Contender(
+                "PyTorch fused, bfloat16", partial(pytorch, make=_fused_adam, dtype="bfloat16")
+            ),
             *(
                 _ours(f"tf_optim, {label}", "Adam", dtype=dtype, state_dtype=state)._replace(
                     against="PyTorch fused, float32"

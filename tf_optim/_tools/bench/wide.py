@@ -135,7 +135,11 @@ def run(rounds: int, scale: float, every: bool, pattern: str) -> Iterator[Row]:
 
 
 def as_text(rows: list[Row]) -> str:
-    lines = ["The fastest peer's time over ours, worst first", "  ratio  ms/step  case"]
+    lines = [
+        "The fastest peer's time over ours, worst first",
+        "--every adds the other Keras families and modes",
+        "  ratio  ms/step  case",
+    ]
     for row in sorted(rows, key=lambda row: row.ratio):
         lines.append(f"{row.ratio:7.2f}  {row.milliseconds:7.2f}  {row.label}; {row.peer}")
     return "\n".join(lines)

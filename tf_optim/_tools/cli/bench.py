@@ -15,7 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the workloads' sizes")
     parser.add_argument("--only", default="", help="`wide` runs the cases that match this pattern")
     parser.add_argument(
-        "--every", action="store_true", help="`wide` runs each adapter in each mode, not in turns"
+        "--every",
+        action="store_true",
+        help="`wide` runs a case for every Keras family, eager, traced and compiled",
     )
     parser.add_argument("--json", type=pathlib.Path, help="also writes the results to this file")
     parser.add_argument("--plot", type=pathlib.Path, help="also draws them to this image")
