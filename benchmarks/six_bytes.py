@@ -31,7 +31,6 @@ RECIPES = {
     "6 bytes": Recipe("bfloat16", "int8", "mixed_bfloat16"),
     "6 bytes, batch norm too": Recipe("bfloat16", "int8"),
     "Keras, mixed_bfloat16": Recipe("mixed_bfloat16", None),
-    "Keras, bfloat16": Recipe("bfloat16", None, "mixed_bfloat16"),
 }
 # The peak learning rate, and the steps.
 RUNS = {"cnn": (0.016, 600), "transformer": (2e-3, 300), "distilgpt2": (1e-5, 40)}
