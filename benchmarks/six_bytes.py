@@ -52,7 +52,7 @@ def trained(name: str, recipe: Recipe, steps: int, seed: int) -> list[np.ndarray
         optimizer = keras.optimizers.AdamW(schedule, **settings)
     else:
         optimizer = tf_optim.AdamW(schedule, **settings, state_dtype=recipe.state_dtype, seed=seed)
-    optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+    optimizer.exclude_from_weight_decay(var_names=["bias|gamma|beta"])
     model.compile(optimizer, problem.loss, jit_compile=False)
     model.fit(problem.batches(steps, seed), shuffle=False, verbose=0)
     return model.get_weights()

@@ -31,6 +31,7 @@ STEPS = {"transformer": 300, "mlp": 600, "cnn": 400}  # of Keras AdamW's run
 RATES = [1e-3 * 2**k for k in range(-1, 9)]
 MOMENTA = [0.2, 0.6, 0.8, 0.9, 0.95, 0.975]
 LENGTHS = [2 ** (k / 2) for k in range(-5, 3)]  # of runs, as shares of Keras AdamW's
+STEPS_PER_TURN = 10
 FINAL_SHARE = 0.05  # of the peak, at the end of the cosine
 _SHARED = {"weight_decay": 0.1, "global_clipnorm": 1.0}
 
@@ -67,7 +68,7 @@ class Trainer:
     def __init__(self, problem: problems.Problem, name: str, momentum: float) -> None:
         self.problem, self.name = problem, name
         self.model, self.optimizer = problem.build(0), CONTENDERS[name](momentum)
-        self.optimizer.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
+        self.optimizer.exclude_from_weight_decay(var_names=["bias|gamma|beta"])
         self.optimizer.build(self.model.trainable_variables)
         self.predict = tf.function(self.model, autograph=False)
         self.step = tf.function(self._step, autograph=False)
@@ -183,16 +184,18 @@ def measure(runs: Runs, steps: int, seeds: int) -> dict[str, Result]:
 
 
 def seconds_per_step(runs: Runs, results: dict[str, Result], rounds: int) -> dict[str, float]:
-    """The median of whole training steps, which the contenders take in turns."""
+    """The median over turns, in each of which a contender takes a few whole training steps."""
     times: dict[str, list[float]] = {name: [] for name in results}
-    for batch in runs.problem.draw(rounds + 1, 0):
+    (first, *batches), rate = runs.problem.draw(STEPS_PER_TURN + 1, 0), tf.constant(1e-4)
+    for _ in range(rounds):
         for name, result in results.items():
-            step, rate = runs.trainer(name, result.setting.momentum).step, tf.constant(1e-4)
-            step(*batch, rate)  # brings its arrays into the cache
+            step = runs.trainer(name, result.setting.momentum).step
+            step(*first, rate)  # brings its arrays into the cache
             start = time.perf_counter()
-            step(*batch, rate)
-            times[name].append(time.perf_counter() - start)
-    return {name: float(np.median(each[1:])) for name, each in times.items()}
+            for batch in batches:
+                step(*batch, rate)
+            times[name].append((time.perf_counter() - start) / len(batches))
+    return {name: float(np.median(each)) for name, each in times.items()}
 
 
 def table(model: str, results: dict[str, Result], pace: dict[str, float]) -> str:
@@ -227,7 +230,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--steps", type=int, help="of Keras AdamW's run, in place of each model's")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
-    parser.add_argument("--rounds", type=int, default=40, help="timed steps of each contender")
+    parser.add_argument("--rounds", type=int, default=9, help="timed turns of each contender")
     parser.add_argument("--runs", type=pathlib.Path, help="a folder that keeps finished runs")
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("demo_output"))
     args = parser.parse_args(argv)

@@ -17,7 +17,8 @@ from tf_optim._base.scalars import Scalar
 from tf_optim._rules import muon, newton_schulz
 from tf_optim._state import storage
 
-_LEAST_LARGE_SIDE = 256
+_LEAST_SIDE_ALONE = 64
+_LEAST_SIDE_FOR_16_BITS = 256
 _LEAST_RATIO_FOR_GRAM_FORM = 1.5
 
 
@@ -44,7 +45,7 @@ def compute(works: Sequence[Work], is_native: bool) -> dict[int, tf.Tensor]:
         else:
             shape = each.rule.matrices[1:]  # a CPU multiplies large matrices faster one by one
             stacks[
-                shape, kind == "CPU" and min(shape) >= _LEAST_LARGE_SIDE and each.row + 1
+                shape, kind == "CPU" and min(shape) >= _LEAST_SIDE_ALONE and each.row + 1
             ].append(each)
     found = _by_op(for_op, c) if for_op else {}
     for stack in stacks.values():
@@ -64,7 +65,7 @@ def _input_of(work: Work, kind: str) -> _Input:
     weights = of_gradient * work.own(work.call.settings.clip_scale), of_momentum
     short, long = sorted(rule.matrices[1:])
     dtype = work.dtype if rule.ns_dtype == "auto" else tf.as_dtype(rule.ns_dtype)
-    is_large = short >= _LEAST_LARGE_SIDE and dtype == tf.float32
+    is_large = short >= _LEAST_SIDE_FOR_16_BITS and dtype == tf.float32
     if rule.ns_dtype == "auto" and is_large and multiplies_bfloat16_faster(kind):
         dtype = tf.bfloat16
     # Other devices round the factors of a float32 product to fewer bits.
