@@ -1,10 +1,13 @@
 #include "cc/cpu/parallel.h"
 
+#include <sched.h>
+
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <thread>
 
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -43,6 +46,17 @@ class ScopedFlushToZero {
 #endif
   const uint64_t saved_;
 };
+
+// In a virtual machine Linux often wakes a thread on its waker's core, while another is idle, and
+// moves it only milliseconds later. The thread's affinity ends as it was.
+void MoveOffCore(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0)
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 // A helper that starts late finds nothing left to claim, and never touches `body`.
 class SharedLoop {
@@ -93,11 +107,17 @@ void ParallelFor(const Threads& threads, int64_t items, int64_t elements,
     return;
   }
   const auto loop = std::make_shared<SharedLoop>(items, workers, body);
+  const int core = sched_getcpu();
   try {
-    for (int k = 1; k < workers; ++k) threads.schedule([loop] { loop->Work(); });
+    for (int k = 1; k < workers; ++k)
+      threads.schedule([loop, core] {
+        MoveOffCore(core);
+        loop->Work();
+      });
   } catch (const std::exception&) {
     // No more threads are to be had. Those that did start share the work with this one.
   }
+  std::this_thread::yield();  // to a helper that was woken on this core
   loop->Work();
   loop->Wait();
 }
