@@ -44,6 +44,14 @@ double CostOf(const Matrix& m) {
   return static_cast<double>(m.rows * m.columns) * std::min(m.rows, m.columns) * m.rounds.size();
 }
 
+// A thread keeps a small one, since fresh pages would take a third as long as the products.
+std::shared_ptr<float[]> Scratch(int64_t size) {
+  constexpr int64_t kKept = 1 << 19;
+  if (size > kKept) return std::shared_ptr<float[]>(new float[size]);
+  thread_local const std::shared_ptr<float[]> kept(new float[kKept]);
+  return kept;
+}
+
 class Iteration {
  public:
   Iteration(const Matrix& m, MultiplyRows* multiply, const cpu::Threads& threads)
@@ -52,7 +60,7 @@ class Iteration {
   void Run() const {
     const int64_t size = m_.rows * m_.columns, total = m_.rounds.size();
     const int64_t spans = (total + m_.span - 1) / m_.span;
-    const std::unique_ptr<float[]> scratch(new float[size + (m_.span > 1 ? 4 : 2) * n_ * n_]);
+    const auto scratch = Scratch(size + (m_.span > 1 ? 4 : 2) * n_ * n_);
     // Each span moves X to the other array, and the last one must leave it in the result.
     float *x = m_.result, *next = scratch.get();
     if (spans % 2) std::swap(x, next);

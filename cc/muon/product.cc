@@ -2,6 +2,8 @@
 // in Note [One namespace per target] in cc/core/target.h.
 #include "cc/muon/product.h"
 
+// Matrices of up to 256 x 256 are then packed on the stack, whose pages are not fresh.
+#define EIGEN_STACK_ALLOCATION_LIMIT (256 * 1024)
 #include "Eigen/Core"
 
 namespace tf_optim::TF_OPTIM_TARGET {
