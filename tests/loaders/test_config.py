@@ -235,7 +235,7 @@ def test_recipes_train_the_variables_of_the_demo(load, demo_shapes, path):
     elif path.stem == "embeddings":
         assert "lazy" in row_of(summary, table)
         assert "lazy" not in row_of(summary, matrix)
-    elif path.stem == "muon":
+    elif path.stem in ("muon", "muon_ema"):
         assert "Muon, 128 x 512" in row_of(summary, matrix)
         assert all("AdamW" in row_of(summary, name) for name in (table, "head/kernel"))
     else:

@@ -63,7 +63,7 @@ class MuonRule(Rule):
         nesterov: Looks one step ahead.
         rms_rate: About the root mean square of a step at learning rate 1. None leaves X unscaled.
         ns_coefficients: "polar_express" gives each iteration its own coefficients, in place of
-            `muon_a`, `muon_b` and `muon_c`. Three such iterations keep most of the gain of five.
+            `muon_a`, `muon_b` and `muon_c`. It suits any `ns_steps`.
         ns_dtype: Of the matrix products: "float32", "bfloat16" or "float16". "auto" is bfloat16 for
             matrices of 256 x 256 or more on a device that is faster with it, and else float32.
     """
