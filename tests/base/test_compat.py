@@ -271,7 +271,11 @@ def test_the_fields_of_a_stock_optimizer(keras, front, mirrored_strategy):
     elif front == "keras2":
         assert fields.without_default_strategy().keys() & vars(optimizer).keys()
         assert fields.for_saved_model().keys() <= vars(optimizer).keys()
-        assert fields.count_indexed() == 1 and {*fields.TRACKED} <= vars(optimizer).keys()
+        not_in_2_15 = {"_sharded_variable_builders"}
+        assert (
+            fields.count_indexed() == 1
+            and {*fields.TRACKED} - not_in_2_15 <= vars(optimizer).keys()
+        )
         assert fields.loss_scale_variables().keys() == {"current_loss_scale", "good_steps"}
     else:
         assert "beta_1" in fields.hypers_so_far()

@@ -128,7 +128,11 @@ def test_a_wrapper_adds_no_pass():
     gradients = list(map(to_tensor, table.batches(1)[0]))
     graph = tf.function(run.apply, autograph=False).get_concrete_function(gradients).graph
     kinds = [op.type for op in graph.get_operations()]
-    assert (kinds.count("TfOptimApply"), kinds.count("TfOptimMeasure")) == (1, 0)
+    assert "TfOptimMeasure" not in kinds
+    start, step = (
+        op.get_attr("plan") for op in graph.get_operations() if op.type == "TfOptimApply"
+    )
+    assert b"sgd" in start and b"addons_adam" in step  # only the first update runs the former
     read = [op.outputs[0] for op in graph.get_operations() if op.type == "ReadVariableOp"]
     assert max(x.shape.num_elements() for x in read) == len(gradients)  # the ledger's
 

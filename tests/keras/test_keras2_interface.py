@@ -179,13 +179,12 @@ def test_a_copy_goes_on_by_itself(clone):
 
 
 def test_both_families_of_tf_keras_work_together():
-    """Under tf_keras, `tf_optim.addons` has OptimizerV2s and `tf_optim.Adam` is not one."""
     legacy, variables = tf_optim.legacy, variables_of("keras2")
-    assert type(ours.LossScaleOptimizer(ours.addons.LAMB())) is legacy.LossScaleOptimizer
+    assert type(ours.LossScaleOptimizer(legacy.addons.LAMB())) is legacy.LossScaleOptimizer
     assert type(legacy.LossScaleOptimizer(ours.SGD())) is ours.LossScaleOptimizer
     results = []
-    for family in (ours, legacy):
-        wrapper, variables = ours.addons.Lookahead(family.Adam(), 2), variables_of("keras2")
+    for outer, inner in ((ours, legacy), (legacy, ours)):
+        wrapper, variables = outer.addons.Lookahead(inner.Adam(), 2), variables_of("keras2")
         wrapper.lr, wrapper.beta_1 = 0.1, 0.5
         wrapper = type(wrapper).from_config(wrapper.get_config())
         results.append(trained(wrapper, variables))
