@@ -135,8 +135,7 @@ def _start_from_weights(step: "BucketStep", var_states: Sequence[VariableState])
     """By a step of length 0 that is nearly always skipped. A `tf.cond` would make a GPU wait."""
     t = step.t[counters.AVERAGE_STARTS]
     starting = scalars.both(step.passed, scalars.equal(t, 1))
-    weights = scalars.select(starting, 1.0, 0.0)
-    is_due = scalars.total(weights) > 0
+    is_due = scalars.total(scalars.select(starting, 1.0, 0.0)) > 0
 
     def copy(others: Sequence[VariableState]) -> None:
         for var_state in others:
@@ -144,10 +143,16 @@ def _start_from_weights(step: "BucketStep", var_states: Sequence[VariableState])
             value = tf.cast(tf.convert_to_tensor(var_state.weight), average.dtype)
             storage.write(average, value, starting[var_state.row])
 
-    if others := [v for v in var_states if step.gradients[v.row] is None]:
+    # A step would round a narrower average at random, and the start is rounded to nearest.
+    is_stepped = np.zeros(step.bucket.size, bool)
+    for v in var_states:
+        is_exact = v.arrays[AVERAGE].dtype in (v.spec.dtype, v.spec.compute_dtype)
+        is_stepped[v.row] = is_exact and step.gradients[v.row] is not None
+    if others := [v for v in var_states if not is_stepped[v.row]]:
         scalars.when(is_due, functools.partial(copy, others))
-    if not step.any_given:
+    if not is_stepped.any():
         return []
+    weights = scalars.select(scalars.both(is_stepped, starting), 1.0, 0.0)
     settings = Settings(scalars.select(is_due, UPDATE, SKIP), t, average_weight=weights)
     call = Call(settings, sgd.Plain(0.0), is_whole_function=step.inputs.is_whole_function)
     return [choice.descent_runner_of(step.bucket).apply(step.gradients, call)]

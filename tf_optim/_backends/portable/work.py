@@ -43,7 +43,7 @@ class Context:
         settings, seed = self.call.settings, self.batch.options.seed
         return draw
 
-    @functools.cached_property
+    @property
     def moving(self) -> tf.Tensor:
         return tf.not_equal(scalars.tensor(self.own(self.call.settings.learning_rate)), 0)
 
