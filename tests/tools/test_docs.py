@@ -8,7 +8,11 @@ import pytest
 from tf_optim._base import front_ends
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+GUIDES = (
+    *("index", "migrating", "addons", "choosing", "fine-tuning", "memory", "ema", "sparsity"),
+    *("custom-loops", "distribution", "troubleshooting"),
+)
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -33,6 +37,12 @@ def test_samples_run(page, tmp_path, monkeypatch, mirrored_strategy):
     finally:
         keras.config.set_dtype_policy("float32")
     assert len(namespace) > 2
+
+
+@pytest.mark.parametrize("guide", GUIDES)
+def test_guides_start_with_a_program(guide):
+    opening = (ROOT / "docs" / f"{guide}.md").read_text().partition("\n## ")[0]
+    assert BLOCK.search(opening)
 
 
 def anchors_of(page):
