@@ -27,8 +27,16 @@ class QuantizeSpec:
     """A float format to simulate, and how its range follows the data.
 
     The format has `n = 2**ebits - 1` normal binades, the highest of which is `2**emax`, and no code
-    for infinity or NaN. Wherever a spec is taken, so is a dict of these arguments or one of the
-    names "e4f3", "e5f2", "e6f7", "e4f11" and "e5f10".
+    for infinity or NaN. Wherever a spec is taken, so is a dict of these arguments or one of these
+    names from OpenAI's blocksparse, all with `frequency=512`:
+
+    | name | rounding | `bias_pad` | meant for |
+    |---|---|---|---|
+    | "e4f3" | nearest | 1 | both inputs of a matrix product |
+    | "e6f7" | nearest | 8 | the gradients of those inputs, and the product |
+    | "e5f2" | stochastic | 8 | the gradient of the product |
+    | "e4f11" | stochastic | 1 | weights |
+    | "e5f10" | stochastic | 4 | Adam's moments |
 
     Args:
         ebits: Exponent bits, from 1 to 8.
@@ -44,6 +52,11 @@ class QuantizeSpec:
         stdv_mul: See `mode`.
         logfile: A file that gets one row of statistics for each update of the range.
         copy: A spec from which to take every field, and `logfile` too if it has one.
+
+    Examples:
+        >>> fixed = tf_optim.QuantizeSpec(ebits=4, fbits=3, frequency=0)
+        >>> tf_optim.quantize([0.3, 250.0], fixed).numpy().tolist()
+        [0.3125, 240.0]
     """
 
     ebits: int = 4

@@ -146,26 +146,33 @@ class Group(checks.Record):
 
     Args:
         match: A regular expression, searched in each variable's path; a layer, a model or a
-            variable; or a list of these.
+            variable; or a list of these. A pattern that matches nothing causes a warning.
         lr_scale: Multiplies the learning rate, and with it the weight decay.
-        learning_rate: An absolute LR or schedule, which LR callbacks do not move.
-        weight_decay: Decoupled weight decay.
-        beta_1: For optimizers that have one.
-        beta_2: For optimizers that have one.
+        learning_rate: An absolute learning rate or schedule, which callbacks do not move.
+        weight_decay: A number. To schedule it or a beta, give the group an `optimizer`.
+        beta_1: For optimizers that have one. The bias correction follows it.
+        beta_2: Likewise.
         state_dtype: "float32", "bfloat16" or "int8".
-        lazy: Update only the rows that a sparse gradient lists, or that are not all zero in a
+        lazy: Updates only the rows that are in a sparse gradient, or that are not all zero in a
             dense one.
-        rowwise: Keep one second moment for each row, under Adagrad, RMSprop and Adam.
-        gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block.
+        rowwise: Keeps one second moment for each row, under Adagrad, RMSprop and Adam.
+        gate_block: (rows, columns). Gives each variable of rank 2 or more a gate per block of
+            its matrix view, `[prod(shape[:-1]), shape[-1]]`. See `Optimizer.gate`.
         orthogonalize: For Muon. True gives each variable of rank 2 or more Muon's own update, and
             False gives it AdamW's, whatever its role.
         fan_in_axes: For Muon. The neighbouring axes that make a matrix's rows. Later axes make its
             columns, and earlier ones count separate matrices. The variable then gets Muon's
             update, unless `exclude_layers` or `orthogonalize` says otherwise.
-        optimizer: Another tf_optim optimizer, which gives these variables their rule, LR, decay
-            and state format. Clipping, skipping, accumulation, the loss scale and the average stay
-            with the optimizer that has the group.
+        optimizer: Another tf_optim optimizer, which gives these variables their rule, learning
+            rate, weight decay and state format. Clipping, skipping, accumulation, the loss scale
+            and the EMA stay with the outer optimizer. It inherits `warmup_steps`, `seed`,
+            `backend`, `gated` and `param_qspec` unless it has its own.
         name: Labels the group in summaries and logs.
+
+    Examples:
+        >>> no_decay = tf_optim.Group("bias$", weight_decay=0.0)
+        >>> fast_head = tf_optim.Group(model.get_layer("head"), lr_scale=10.0)
+        >>> model.compile(tf_optim.AdamW(1e-4, groups=[no_decay, fast_head]), "mse")
     """
 
     match: Any

@@ -12,46 +12,62 @@ from tf_optim._config import grouping
 from tf_optim._config.formats import as_spec
 
 DOC = """
-    weight_decay: Decoupled decay: `p -= lr * weight_decay * p`, before the rule.
+Args:
+    learning_rate: A number, a variable, a schedule, or a function without arguments.
+
+Keyword Args:
+    weight_decay: Decoupled weight decay: `p -= lr * weight_decay * p`, before the rule.
     clipnorm: Clips each variable's gradient to this L2 norm.
     clipvalue: Clips each element of the gradients to this magnitude.
     global_clipnorm: Clips all the gradients together to this L2 norm.
-    use_ema: Keeps an EMA of the weights, with which `fit` ends, except under `legacy`.
-    ema_momentum: The average's decay per update.
-    ema_overwrite_frequency: Overwrites the weights with the average once in this many updates.
-    loss_scale_factor: A fixed factor by which `scale_loss` multiplies, and the step divides.
-    gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
-    accumulate_locally: Replicas exchange gradients once per update, not once per micro-step.
+    use_ema: Keeps an EMA of the weights, at 4 bytes per parameter. `fit` ends by copying it into
+        the model, except under `legacy`.
+    ema_momentum: On each update, `ema += (1 - ema_momentum) * (p - ema)`.
+    ema_overwrite_frequency: Overwrites the weights with their EMA once in this many updates.
+    loss_scale_factor: A fixed loss scale: `scale_loss` multiplies by it, and the step divides.
+    gradient_accumulation_steps: Updates once in this many calls (micro-steps), with their mean
+        gradient. It takes 4 bytes per parameter.
+    accumulate_locally: Replicas exchange gradients once per update, not once per micro-step. It
+        does not go with `zero_infs`, `zero_nans`, `saturate` or `gradient_transformers`.
     name: The optimizer's name.
+    jit_compile: As in tf_keras's optimizers.
+    gradient_aggregator: A function that sums the gradients over the replicas, as in `OptimizerV2`.
     gradient_transformers: Functions that each map a list of (gradient, variable) pairs to
-        another. They see summed, unscaled gradients, before clipping.
-    warmup_steps: Update t has `min(1, t / warmup_steps)` of its LR, whatever sets that LR.
-    groups: `Group`s, with settings for some of the variables.
-    lr_map: Regular expression -> multiplier of the learning rate. Short for groups after `groups`.
+        another. They see summed, unscaled gradients, before accumulation and clipping.
+    warmup_steps: Update t has `min(1, t / warmup_steps)` of its learning rate, whether that comes
+        from a number, a schedule, a group or a callback. `learning_rate` itself does not change.
+    groups: A list of `Group` objects, each with settings for some of the variables.
+    lr_map: Maps regular expressions, searched in each variable's path, to multipliers of the
+        learning rate. The first match wins, and `groups` come before it.
     include_in_weight_decay: Patterns of paths that decay even if they are excluded.
-    exclude_from_weight_decay: Patterns of paths, variables or layers that do not decay.
+    exclude_from_weight_decay: Patterns of paths, variables or layers that do not decay, whatever
+        their group says.
     decay: Divides every learning rate by `1 + decay * iterations`, as `OptimizerV2` does.
     zero_infs: Replaces infinite gradient elements by 0.
     zero_nans: Replaces NaN gradient elements by 0.
-    saturate: Clamps the gradient to this magnitude, before any scaling. 0 is off.
+    saturate: Clamps the gradient to this magnitude, before any scaling. NaN passes. 0 is off.
     grad_scale: Multiplies the gradients.
     norm_scale: Multiplies the gradients too, but skips the step while it is 0.
-    skip_nonfinite: Skips a step whose gradient is not finite. "auto" does so with
-        `global_clipnorm`, with a loss scaler, and under the "mixed_float16" policy.
-    zero_grads: Treats a missing gradient as zeros, and not as a reason to leave a variable alone.
-    lazy: Updates only the rows that a sparse gradient lists.
-    rowwise: Keeps one second moment for each row, the mean of the row's squares. For Adagrad,
-        RMSprop and Adam.
-    gated: Honours the `gate` attribute of `[blocks, b, b]` variables.
-    state_dtype: "float32", "bfloat16" or "int8". Small variables keep float32.
+    skip_nonfinite: Skips a step whose gradient has a NaN or an infinity. "auto" does so with
+        `global_clipnorm`, with a loss scaler, under "mixed_float16", and for YellowFin.
+    zero_grads: Treats a gradient of None as zeros. By default its variable is left alone.
+    lazy: A sparse gradient updates only its own rows. The others keep their weights and moments,
+        and do not decay. A dense gradient still updates every row.
+    rowwise: Keeps one second moment per row, from the mean of the row's squared gradient. Only
+        Adagrad, RMSprop, and Adam with its presets take it.
+    gated: Skips the blocks of a `[blocks, b, b]` variable where its `gate` attribute is 0, as for
+        `sparsity.BlockSparseDense`.
+    state_dtype: The format of the moments: "float32", "bfloat16" or "int8". Variables with fewer
+        than 4,096 elements keep float32.
     ema_dtype: "float32", "bfloat16" or "float16". None is each variable's own dtype.
-    ema_warmup: Limits the average's decay at update n to `(1 + n) / (10 + n)`.
+    ema_warmup: Limits the EMA's momentum at update n to `(1 + n) / (10 + n)`.
     param_qspec: A `QuantizeSpec` to which the weights are rounded after each update.
     mean_qspec: Likewise for the first moment or the momentum.
-    var_qspec: Likewise for the second moment.
-    ema_qspec: Likewise for the moving average.
-    seed: Of the stochastic rounding.
-    backend: "auto", "portable", or "native", which raises where "auto" would fall back.
+    var_qspec: Likewise for the second moment or the accumulator.
+    ema_qspec: Likewise for the EMA.
+    seed: The seed of the stochastic rounding.
+    backend: "native" runs the C++ or CUDA ops, and "portable" stock TensorFlow ops. "auto" falls
+        back from the first to the second, where "native" would raise.
 """
 
 _FLAGS = (

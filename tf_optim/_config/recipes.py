@@ -15,11 +15,24 @@ _KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
 def layerwise_decay(matches: Any, rate: float) -> list[Group]:
     """Groups whose learning rates fall by a constant factor from the output towards the input.
 
+    Call it after anything that adds variables, such as `enable_lora`. A subclassed model has its
+    layers in the order in which it assigns them, so check the optimizer's `summary()`.
+
     Args:
         matches: A built model, or a list with one of `Group`'s matches for each depth, from the
             input to the output. In a model, each layer with weights is a depth. A nested model, or
             a layer that is mostly a stack of like blocks, gives a depth to each of its layers.
         rate: The last depth gets `lr_scale=1`, the one before it `rate`, then `rate**2`, and so on.
+
+    Examples:
+        >>> groups = tf_optim.layerwise_decay(model, 0.8)
+        >>> [group.lr_scale for group in groups]
+        [0.8, 1.0]
+        >>> model.compile(tf_optim.AdamW(groups=groups), "mse")
+
+    References:
+        - Howard and Ruder 2018, Universal Language Model Fine-tuning for Text Classification.
+          arXiv:1801.06146
     """
     rate = checks.number("rate", rate, at_least=0)
     if _is_layer(matches):
@@ -41,6 +54,13 @@ def norms_and_biases(model: Any) -> list[Any]:
 
     A vector that belongs to a layer class of your own counts too. The result serves as a `Group`'s
     match, and as `exclude_from_weight_decay`.
+
+    Args:
+        model: A built model or layer.
+
+    Examples:
+        >>> [tuple(variable.shape) for variable in tf_optim.norms_and_biases(model)]
+        [(16,), (1,)]
     """
     return FromModel(v for layer, v in _parameters(model) if _is_norm_or_bias(layer, v))
 
@@ -52,6 +72,12 @@ def muon_groups(model: Any) -> list[Group]:
     factors, and the stacked kernels of a mixture of experts. Biases, norms, embeddings and
     depthwise filters get AdamW. Muon's own rules decide for any other variable of a layer class of
     your own. Its `exclude_layers` still applies, and is the place for the output layer.
+
+    Args:
+        model: A built model or layer.
+
+    Examples:
+        >>> model.compile(tf_optim.Muon(groups=tf_optim.muon_groups(model)), "mse")
     """
     matrices, others = collections.defaultdict[Any, Any](FromModel), FromModel()
     for layer, variable in _parameters(model):

@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from tf_optim._base import checks
+from tf_optim._base import checks, docstrings
 from tf_optim._config import options
 from tf_optim._config.options import Options
 from tf_optim._rules.base import Rule
@@ -80,13 +79,10 @@ def gather(
     return values
 
 
-def docstring(summary: str, rule: type[Rule]) -> str:
-    rule_text = inspect.cleandoc(rule.__doc__ or "")
-    if not rule.only_groups:
-        first = "    learning_rate: A number, a schedule, or a function without arguments.\n"
-        rule_text = rule_text.replace("Args:\n", "Args:\n" + first)
-    shared = textwrap.indent(textwrap.dedent(options.DOC).strip(), "    ")
-    return f"{inspect.cleandoc(summary)}\n\n{rule_text}\n{shared}\n"
+def docstring(own: str | None, rule: type[Rule] | None, init: Any) -> str:
+    """A class's own text, its rule's, and that of the shared options which `init` takes."""
+    names = [*inspect.signature(init).parameters, "**options"]
+    return docstrings.merged(own, rule.__doc__ if rule else None, options.DOC, names=names)
 
 
 class Setting:

@@ -84,8 +84,10 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
         shared = arguments.shared_defaults(cls._only_here) | cls._defaults
         # An editor would take an assignment for the class's constructor, and show its `*args`.
         type.__setattr__(cls, "__init__", arguments.spelt_out(cls.__init__, cls._trailing, shared))
-        if cls._rule is not CustomRule:
-            cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__ or "", cls._rule)
+        if cls._rule is CustomRule:
+            cls.__doc__ = arguments.docstring(cls.__doc__, None, cls.__init__)
+        else:
+            cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__, cls._rule, cls.__init__)
         for name in [*checks.field_names(cls._rule), *checks.field_names(Options), TRANSFORMERS]:
             if name != _EXCLUDE:  # a `SettingAndMethod`
                 setattr(cls, name, arguments.Setting(name))

@@ -18,7 +18,8 @@ def update_bn(model: Any, x: Any, batch_size: int | None = None, steps: int | No
 
     The moving statistics from training suit the training weights, so call this once the model
     holds their average. Each batch goes through the model as in training, and counts by its size.
-    Nothing else changes, and neither does a frozen layer.
+    Nothing else changes, and neither does a frozen layer. A few dozen batches are enough. Layers
+    with `renorm` or 16-bit statistics are refused.
 
     Args:
         model: A built model.
@@ -26,6 +27,12 @@ def update_bn(model: Any, x: Any, batch_size: int | None = None, steps: int | No
             Arrays are shuffled, always alike. Other data should come in a mixed order.
         batch_size: As for `fit`. Use that of training.
         steps: The most batches to read. Endless data needs it.
+
+    Examples:
+        >>> normed = keras.Sequential([keras.Input((8,)), keras.layers.BatchNormalization()])
+        >>> tf_optim.update_bn(normed, x)
+        >>> np.allclose(normed.layers[0].moving_mean, x.mean(0), atol=1e-4)
+        True
     """
     Statistics(model, x, batch_size, steps).update()
 

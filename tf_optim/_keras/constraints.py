@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import checks
+from tf_optim._base import checks, docstrings
 
 _ARGUMENTS = """
-    The norm is that of the whole flattened tensor. Weights inside the ball keep their bits. Others
+    The norm is that of the whole flattened tensor. Weights inside the ball do not change. Others
     are projected in float64 and rounded towards zero, so that 16-bit weights end inside it too.
 
     Args:
@@ -20,7 +20,7 @@ class Ball:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.__doc__ is None and cls.__module__.startswith("tf_optim."):
-            cls.__doc__ = f"{cls.__bases__[0].__doc__}\n{_ARGUMENTS}"
+            cls.__doc__ = docstrings.merged(cls.__bases__[0].__doc__, _ARGUMENTS)
 
     def __init__(self, radius: float = 1.0) -> None:
         self.radius = checks.number("radius", radius, at_least=0)
@@ -56,7 +56,16 @@ def _round_down(magnitudes: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 
 class L1Ball(Ball):
-    """Keeps `sum(abs(w))` within `radius`, by moving all weights equally far towards 0."""
+    """Keeps `sum(abs(w))` within `radius`, by moving all weights equally far towards 0.
+
+    Examples:
+        >>> tf_optim.constraints.L1Ball(2.0)([3.0, -2.0, 0.5]).numpy().tolist()
+        [1.5, -0.5, 0.0]
+
+    References:
+        - Michelot 1986, A Finite Algorithm for Finding the Projection of a Point onto the Canonical
+          Simplex of R^n.
+    """
 
     def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
         # Michelot's iteration needs no sort. The threshold rises until it drops no more weights.
@@ -70,7 +79,13 @@ class L1Ball(Ball):
 
 
 class L2Ball(Ball):
-    """Keeps `sqrt(sum(w**2))` within `radius`, by scaling all weights by one factor."""
+    """Keeps `sqrt(sum(w**2))` within `radius`, by scaling all weights by one factor.
+
+    Examples:
+        >>> layer = keras.layers.Dense(4, kernel_constraint=tf_optim.constraints.L2Ball(2.5))
+        >>> layer.kernel_constraint([3.0, 4.0]).numpy().tolist()
+        [1.5, 2.0]
+    """
 
     def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
         norm = tf.sqrt(tf.reduce_sum(tf.square(magnitudes)))
@@ -78,7 +93,12 @@ class L2Ball(Ball):
 
 
 class LInfBall(Ball):
-    """Keeps `max(abs(w))` within `radius`, by clamping each weight."""
+    """Keeps `max(abs(w))` within `radius`, by clamping each weight.
+
+    Examples:
+        >>> tf_optim.constraints.LInfBall(1.0)([3.0, -0.5]).numpy().tolist()
+        [1.0, -0.5]
+    """
 
     def _shrink(self, magnitudes: tf.Tensor, radius: tf.Tensor) -> tf.Tensor:
         return tf.minimum(magnitudes, radius)

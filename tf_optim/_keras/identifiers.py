@@ -44,7 +44,19 @@ class Identifiers:
         return front_ends.named(self._front_end)
 
     def get(self, identifier: Any, *, use_legacy_optimizer: bool = False) -> Any:
-        """The tf_optim optimizer for a name or a config. An optimizer is returned as it is."""
+        """The tf_optim optimizer for a name or a config, like `keras.optimizers.get`.
+
+        `compile(optimizer="adam")` does not call this, and still gives Keras's class.
+
+        Args:
+            identifier: A class's name in any letter case, or a result of `serialize`. An optimizer
+                is returned as it is.
+            use_legacy_optimizer: Takes the class from `tf_optim.legacy`.
+
+        Examples:
+            >>> type(tf_optim.get("adamw")) is tf_optim.AdamW
+            True
+        """
         if use_legacy_optimizer:
             return Identifiers("legacy").get(identifier)
         if isinstance(identifier, str):
@@ -54,7 +66,12 @@ class Identifiers:
         return self._package.Optimizer._keras.optimizers.get(identifier)
 
     def serialize(self, optimizer: Any, **format: Any) -> Any:
-        """An optimizer's class and config, as a dict that `deserialize` takes."""
+        """An optimizer's class and config, as a dict that `deserialize` takes.
+
+        Args:
+            optimizer: Ours or a stock one.
+            **format: Passed to `keras.optimizers.serialize`.
+        """
         return self._package.Optimizer._keras.optimizers.serialize(optimizer, **format)
 
     def deserialize(
@@ -65,9 +82,18 @@ class Identifiers:
         *,
         use_legacy_optimizer: bool = False,
     ) -> Any:
-        """Creates an optimizer from its class and config, in either format.
+        """Creates an optimizer from its class and config. A stock class gives way to ours.
 
-        A stock class gives way to ours.
+        Args:
+            config: A dict with "class_name" and "config".
+            custom_objects: Maps names to your own classes and functions.
+            use_legacy_format: Has no effect, since both of Keras's formats are read.
+            use_legacy_optimizer: Takes the class from `tf_optim.legacy`.
+
+        Examples:
+            >>> stock = tf_optim.serialize(keras.optimizers.SGD(momentum=0.5))
+            >>> type(tf_optim.deserialize(stock)) is tf_optim.SGD
+            True
         """
         if use_legacy_optimizer:
             return Identifiers("legacy").deserialize(config, custom_objects)

@@ -60,8 +60,14 @@ class Quantize(_Stateful):
     Args:
         qspec: A `QuantizeSpec`, or the name of a format, such as "e4f3".
         b_qspec: Likewise for the gradient. It is `qspec` by default.
-        seed: Of the stochastic rounding. By default it is drawn as `Dropout` draws its own.
+        seed: The seed of the stochastic rounding. By default it is drawn as `Dropout`'s is.
         backend: "auto", "portable", or "native", which raises where "auto" would fall back.
+        **kwargs: As for any layer.
+
+    Examples:
+        >>> layer = tf_optim.layers.Quantize("e4f3", "e5f2")
+        >>> layer(tf.constant([[0.3, 1.0]])).numpy().tolist()
+        [[0.3125, 1.0]]
     """
 
     def __init__(
@@ -118,12 +124,24 @@ class Quantize(_Stateful):
 class FakeQuantize(_Stateful):
     """Runs a Dense or convolution layer with its kernel and its output rounded to 8 bits.
 
-    The stored weights stay as they are. The output's range is a running average over the training
-    passes. Evaluation has no delay, but leaves the output exact until there has been such a pass.
+    The kernel gets 255 levels between its extremes, and the stored weights stay as they are. The
+    output gets 256 levels, after ReLU or ReLU6 but before any other activation. Its range is an EMA
+    (decay 0.999) of the extremes in training, and the gradient is 0 outside it. Evaluation has no
+    delay, but leaves the output exact until there has been a training pass.
 
     Args:
         layer: The layer to wrap.
         quant_delay: The number of the first training pass that is rounded, counting from 1.
+        **kwargs: As for any layer.
+
+    Examples:
+        >>> layer = tf_optim.layers.FakeQuantize(keras.layers.Dense(64, "relu"))
+        >>> len(np.unique(layer(x, training=True))) <= 256
+        True
+
+    References:
+        - Jacob et al. 2017, Quantization and Training of Neural Networks for Efficient
+          Integer-Arithmetic-Only Inference. arXiv:1712.05877
     """
 
     _keras: ClassVar[Any]
@@ -190,6 +208,19 @@ def _linear(x: tf.Tensor) -> tf.Tensor:
 
 
 def fake_quantize(wrapper: type[FakeQuantize], model: Any, quant_delay: int) -> Any:
+    """Returns a copy of `model` with each Dense and convolution layer in a `FakeQuantize`.
+
+    The copy shares its weights with `model`. It warns of layers that it cannot reach into, such as
+    attention. Batch normalisation is not folded.
+
+    Args:
+        model: A Sequential or Functional model.
+        quant_delay: The number of the first training pass that is rounded, counting from 1.
+
+    Examples:
+        >>> rounded = tf_optim.layers.fake_quantize(model, quant_delay=100)
+        >>> rounded.compile(tf_optim.Adam(), "mse")
+    """
     keras = wrapper._keras
     wrapped: list[str] = []
     missed: list[str] = []

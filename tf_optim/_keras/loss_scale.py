@@ -20,15 +20,23 @@ DOC = """Scales the loss so that float16 gradients neither underflow nor overflo
 It subclasses the stock wrapper, so `compile` does not wrap it again. Unscaling and the overflow
 check are part of the fused step, and see the gradients of all replicas. A step that overflows
 changes nothing but the scale and `skipped_steps`. The methods and settings of the optimizer inside
-can be used on the wrapper.
+can be used on the wrapper. Under accumulation each micro-step counts as a step, and any change of
+the scale clears both counts below.
 
 Args:
     inner_optimizer: A tf_optim optimizer.
     initial_scale: The first scale.
     dynamic_growth_steps: The scale grows after this many finite steps in a row.
-    growth_ratio: By this factor, unless it would become infinite.
+    growth_ratio: The factor by which it grows, unless it would become infinite.
     backoff_steps: The scale falls after this many steps that overflow, in a row or not.
-    backoff_ratio: By this factor, down to 1.
+    backoff_ratio: The factor by which it falls, down to 1.
+
+Examples:
+    >>> optimizer = tf_optim.LossScaleOptimizer(tf_optim.AdamW(global_clipnorm=1.0))
+    >>> model.compile(optimizer, "mse")  # for a model under the "mixed_float16" policy
+
+References:
+    - Micikevicius et al. 2017, Mixed Precision Training. arXiv:1710.03740
 """
 
 _FORWARDED = (
@@ -103,7 +111,11 @@ class Wrapper:
         return [self.inner_optimizer]
 
     def reset_state(self, match: Any = None) -> None:
-        """Resets the optimizer inside, and without `match` the scale too."""
+        """Resets the optimizer inside, and without `match` the scale too.
+
+        Args:
+            match: As for `Group`.
+        """
         for inner in self._inners():
             inner.reset_state(match)
         if match is None and self._dynamic_scale is not None:

@@ -57,7 +57,8 @@ class Optimizer(SteppingOptimizer):
 
         Args:
             match: As for `Group`.
-            value: At 0 the weights do not change. None goes back to what the groups give.
+            value: At 0 the weights do not change, but their moments do. None goes back to what
+                the groups give.
         """
         if scalars.is_schedule(value):
             raise ValueError("`value` is read once. Give a schedule to `Group(learning_rate=...)`.")
@@ -76,7 +77,11 @@ class Optimizer(SteppingOptimizer):
             state.execute(state.write_entries({v: {counters.LR_SCALES: stored} for v in chosen}))
 
     def scale_loss(self, loss: Any) -> Any:
-        """Multiplies by `loss_scale_factor`, by which the step divides the gradients again."""
+        """Multiplies by `loss_scale_factor`, by which the step divides the gradients again.
+
+        Args:
+            loss: A scalar tensor.
+        """
         factor = self._config.options.loss_scale_factor
         return loss if factor is None else loss * factor
 
@@ -119,7 +124,8 @@ class Optimizer(SteppingOptimizer):
     def active_backend(self) -> str:
         """What the latest step used, or the first one will: "native", "portable" or "hooks".
 
-        It is "native" only if that serves every variable.
+        It is "native" only if that serves every variable, and "hooks" for a subclass with its own
+        update.
         """
         if self._python_methods:
             return python_rule.NAME
@@ -166,7 +172,11 @@ class Optimizer(SteppingOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def read_state(self, variable: Any) -> dict[str, tf.Tensor]:
-        """A variable's slots and its "average", by name and decoded to float32 (or float64)."""
+        """A variable's moments and its "average", by name and decoded to float32 (or float64).
+
+        Args:
+            variable: One that the optimizer trains.
+        """
         state = self._get_state()
         record = None if state.find(variable) else self._restore.record_of(variable)
         if record is None:
@@ -188,7 +198,16 @@ class Optimizer(SteppingOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def gate(self, variable: Any) -> tf.Variable:
-        """A variable's gate. Assign 0 to an entry to close that block, and 1 to open it."""
+        """A variable's gate. Assign 0 to an entry to freeze that block, and 1 to train it again.
+
+        A frozen block keeps its weights, moments and EMA, and is left out of gradient norms and the
+        NaN/Inf check. Any value but 0 gives the full update. The gate's shape is that of the
+        variable's matrix view over `gate_block`, rounded up: with blocks of `(32, 32)`, a
+        `[3, 3, 64, 128]` kernel has `[18, 4]`.
+
+        Args:
+            variable: One with a `Group`'s `gate_block`, or its own gate under `gated=True`.
+        """
         var_state = self._state_of(variable)
         if var_state.gate is None:
             raise ValueError(
@@ -216,7 +235,7 @@ class Optimizer(SteppingOptimizer):
 
     @contextlib.contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """A context in which the variables hold their averages, for evaluation and export.
+        """A context in which the variables hold their EMA or other average, for evaluation.
 
         Leaving it gives the training weights back exactly, except to a variable that was assigned
         meanwhile. Before the first update it changes nothing.
@@ -244,7 +263,11 @@ class Optimizer(SteppingOptimizer):
 
     @tf.autograph.experimental.do_not_convert
     def finalize_variable_values(self, var_list: Iterable[Any]) -> None:
-        """Overwrites the variables with their averages, if there are any."""
+        """Overwrites the variables with their averages, if there are any.
+
+        Args:
+            var_list: Usually the model's `trainable_variables`.
+        """
         stats, own = self._get_state().stats, self._resolver.averaging
         if stats is not None and tf.executing_eagerly():  # Keras 3 ends each `fit` with this method
             stats.warn_of_skips()

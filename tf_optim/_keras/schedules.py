@@ -52,11 +52,21 @@ class FactorSchedule:
         cosdecay                  1 up to W, then (1 + cos(pi * s / D)) / 2
         single_cycle_cos_decay    (1 + cos(pi * u / (T - W))) / 2
         multi_cycle_cos_decay     (1 + cos(pi * u / D)) / 2
-        rsqrt_decay               1 / sqrt(max(s, W))
+        rsqrt_decay               1 / sqrt(max(s, W, 1))
         rsqrt_normalized_decay    sqrt(W / max(s, W))
         rsqrt_hidden_size         1 / sqrt(hidden_size)
         exp_decay                 decay_rate ** (u / D)
         legacy                    `learning_rate` times the curve of `decay_scheme`
+
+    Except for "noam", that curve is 0.01 ** ((W - s) / W) while s < W, and then:
+
+        none                      1
+        noam                      5000 / sqrt(hidden_size) * min((s + 1) / W**1.5, 1 / sqrt(s + 1))
+        exp                       decay_rate ** (u / D)
+        sqrt                      500 / sqrt(max(u, 1))
+        cosine                    (1 + cos(pi * s / cosine_cycle_steps)) / 2
+        cyclelinear10x            3 * (1.1 - abs(s % (2 * W) - W) / W)
+        piecewise                 1, then multiples[i] once s exceeds boundaries[i]
 
     s counts updates, so it is not divided by the number of accumulated batches. Changing an
     argument that none of the factors reads is an error.
@@ -72,10 +82,19 @@ class FactorSchedule:
         hidden_size: The model's width.
         learning_rate: The base learning rate of "legacy".
         optimizer: "legacy" is 500 times smaller if this contains "adam", in any letter case.
-        decay_scheme: "none", "noam", "exp", "sqrt", "cosine", "cyclelinear10x" or "piecewise".
+        decay_scheme: The curve of "legacy".
         cosine_cycle_steps: Half the period of "cosine".
-        boundaries: "piecewise" is 1, and then `multiples[i]` once s exceeds `boundaries[i]`.
+        boundaries: The steps at which "piecewise" changes, in increasing order.
         multiples: One for each boundary.
+
+    Examples:
+        >>> factors = "linear_warmup*rsqrt_decay"
+        >>> schedule = tf_optim.schedules.FactorSchedule(factors, warmup_steps=4)
+        >>> [float(schedule(step)) for step in (2, 4, 64)]
+        [0.25, 0.5, 0.125]
+
+    References:
+        - Vaswani et al. 2018, Tensor2Tensor for Neural Machine Translation. arXiv:1803.07416
     """
 
     factors: str
@@ -126,6 +145,9 @@ class FactorSchedule:
     @classmethod
     def from_hparams(cls, hparams: Any) -> Self:
         """The schedule that tensor2tensor's `learning_rate_*` hparams describe.
+
+        The factors are `learning_rate_schedule`, or "legacy". `learning_rate`, `optimizer`,
+        `train_steps` and `hidden_size` keep their names, and the other arguments take the prefix.
 
         Args:
             hparams: A mapping, or an object with attributes.

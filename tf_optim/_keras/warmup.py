@@ -12,12 +12,26 @@ from tf_optim._keras.schedules import check_amount, check_step
 class WarmUp:
     """A learning rate that rises from 0, and then follows another schedule from that one's start.
 
+    After s updates:
+
+        lr = initial_learning_rate * (s / warmup_steps)**power      # while s < warmup_steps
+        lr = decay_schedule_fn(s - warmup_steps)                    # from then on
+
+    It is the schedule of Hugging Face and BERT. For a linear warm-up, any optimizer's
+    `warmup_steps` is simpler.
+
     Args:
         initial_learning_rate: The learning rate that the warm-up reaches.
         decay_schedule_fn: The schedule after the warm-up.
         warmup_steps: The length of the warm-up.
-        power: Of the share of the warm-up that is done. 1 is linear.
-        name: Of its ops.
+        power: The exponent above. 1 is linear.
+        name: The name scope of its ops.
+
+    Examples:
+        >>> decay = tf_optim.schedules.PolynomialDecay(1.0, 100, end_learning_rate=0.0)
+        >>> schedule = tf_optim.schedules.WarmUp(1.0, decay, warmup_steps=10)
+        >>> [float(schedule(step)) for step in (5, 10, 60)]
+        [0.5, 1.0, 0.5]
     """
 
     _stock: ClassVar[Any]  # Keras's module of schedules

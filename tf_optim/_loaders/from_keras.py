@@ -28,6 +28,10 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
             may be in a stock `LossScaleOptimizer`.
         **overrides: Arguments of the new optimizer or its wrapper. `state_dtype="int8"` or
             `"bfloat16"` converts the state.
+
+    Examples:
+        >>> optimizer = tf_optim.from_keras(keras.optimizers.AdamW(0.01), state_dtype="int8")
+        >>> model.compile(optimizer, "mse")
     """
     if not hasattr(optimizer, "inner_optimizer"):
         return _converted(optimizer, overrides)

@@ -28,7 +28,7 @@ class AdadeltaRule(Rule):
         delta = rho * delta + (1 - rho) * d**2
         p -= lr * d
 
-    The method is meant for an LR of 1. At Keras's default, which this keeps, it barely trains.
+    It is meant for a learning rate of 1. At Keras's default, which this keeps, it barely trains.
     The state is `v` and `delta`: 8 bytes per parameter.
 
     Args:
@@ -60,7 +60,14 @@ class AdadeltaRule(Rule):
 
 
 class Adadelta(Constructor):
-    """Adadelta, in place of `keras.optimizers.Adadelta`."""
+    """Adadelta, in place of `keras.optimizers.Adadelta`.
+
+    Examples:
+        >>> model.compile(tf_optim.Adadelta(1.0), "mse")
+
+    References:
+        - Zeiler 2012, ADADELTA: An Adaptive Learning Rate Method. arXiv:1212.5701
+    """
 
     _rule: ClassVar[type[Rule]] = AdadeltaRule
 

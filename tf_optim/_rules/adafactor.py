@@ -37,8 +37,12 @@ class AdafactorRule(Rule, Reductions):
         u = min(lr, 1 / sqrt(t)) * max(rms(p), epsilon_2) * x
         p -= u
 
-    The defaults give Keras's results. A factored matrix keeps only `row_moment` and
-    `column_moment`, where Keras also keeps a full-size one.
+    The defaults give Keras's results. A factored variable keeps only `row_moment`, which lacks axis
+    j, and `column_moment`, which lacks axis i < j. For a `(3, 3, 16, 32)` kernel they are
+    `(3, 3, 16)` and `(3, 3, 32)`. Any other variable keeps a full `v`.
+
+    Gated-off blocks and the unused rows of a lazy variable enter the two moments as zero
+    gradients. The two root mean squares leave them out.
 
     Args:
         beta_2_decay: d = 1 - t**beta_2_decay.
@@ -46,12 +50,12 @@ class AdafactorRule(Rule, Reductions):
         epsilon_2: The least parameter scale.
         clip_threshold: The largest root mean square of x. None is off.
         relative_step: Limits the learning rate to `1 / sqrt(t)`, before any group's scale.
-        beta_1: If not 0, u is replaced by its running mean with this decay, in a full-size slot.
+        beta_1: If not 0, u is replaced by its running mean with this decay, at 4 bytes a weight.
         beta_2: If given, d = beta_2 * (1 - beta_2**(t - 1)) / (1 - beta_2**t), as in Adam.
         multiply_by_parameter_scale: False leaves out the factor `max(rms(p), epsilon_2)`.
         factored: False keeps a full second moment for every variable.
         factored_axes: "last" two axes, as in Keras and tensor2tensor, or the two "largest", as in
-            Mesh TensorFlow. Other axes are batch axes.
+            Mesh TensorFlow, with ties to the earlier one. Other axes are batch axes.
         min_dim_size_to_factor: A variable is factored only if both axes are at least this long.
     """
 
@@ -166,7 +170,17 @@ def factor(
 
 
 class Adafactor(Constructor):
-    """Adafactor, in place of `keras.optimizers.Adafactor`."""
+    """Adafactor, in place of `keras.optimizers.Adafactor`.
+
+    Examples:
+        >>> mesh = tf_optim.Adafactor(0.01, factored_axes="largest", min_dim_size_to_factor=128)
+        >>> fixed = tf_optim.Adafactor(5e-4, relative_step=False, multiply_by_parameter_scale=False)
+        >>> model.compile(tf_optim.Adafactor(0.01), "mse")  # as in tensor2tensor
+
+    References:
+        - Shazeer and Stern 2018, Adafactor: Adaptive Learning Rates with Sublinear Memory Cost.
+          arXiv:1804.04235
+    """
 
     _rule: ClassVar[type[Rule]] = AdafactorRule
 

@@ -33,11 +33,13 @@ class AdagradRule(SquaresRule):
         accumulator += g**2
         p -= lr * g / sqrt(accumulator + epsilon)
 
+    The state is `accumulator`: 4 bytes per parameter, or 4 per row with `rowwise=True`.
+
     Args:
         initial_accumulator_value: Where the accumulator starts.
         epsilon: Keeps the denominator from 0.
-        epsilon_in_root: False adds epsilon after the root, as PyTorch does. None is as in the
-            stock class that this one replaces.
+        epsilon_in_root: False adds epsilon after the root, as PyTorch and `OptimizerV2` do. None
+            is False under `legacy`, and otherwise True.
     """
 
     family = "adagrad"
@@ -73,7 +75,15 @@ class AdagradRule(SquaresRule):
 
 
 class Adagrad(Constructor):
-    """Adagrad, in place of `keras.optimizers.Adagrad`."""
+    """Adagrad, in place of `keras.optimizers.Adagrad`.
+
+    Examples:
+        >>> model.compile(tf_optim.Adagrad(0.05, lazy=True, rowwise=True), "mse")
+
+    References:
+        - Duchi, Hazan and Singer 2011, Adaptive Subgradient Methods for Online Learning and
+          Stochastic Optimization.
+    """
 
     _rule: ClassVar[type[Rule]] = AdagradRule
 

@@ -38,17 +38,18 @@ class AdamRule(SquaresRule):
         v = beta_2 * v + (1 - beta_2) * g**2
         p -= lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
 
-    As in Keras, and unlike the paper and PyTorch, epsilon is added to the uncorrected root.
+    As in Keras, and unlike the paper and PyTorch, epsilon is added before the bias correction.
     The state is `m` and `v`: 8 bytes per parameter, 4 in bfloat16 and 2.02 in int8.
 
     Args:
         beta_1: The decay of the mean.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
-        amsgrad: Divides by the root of `vhat`, the largest `v` so far.
+        amsgrad: Divides by the root of `vhat`, the largest `v` so far (arXiv:1904.09237). It takes
+            4 more bytes per parameter.
         clip_sigma: Clamps the g that enters `m` to this many times `sqrt(v)`. 0 is off.
-        bias_correction: False leaves out the factor with the powers of t, as BERT does.
-        adaptive_epsilon: Adds epsilon to the corrected root, as the paper and PyTorch do.
+        bias_correction: False leaves out the factor with the powers of t.
+        adaptive_epsilon: Adds epsilon after the bias correction, as the paper and PyTorch do.
     """
 
     family = "adam"
@@ -100,7 +101,14 @@ class AdamRule(SquaresRule):
 
 
 class Adam(Constructor):
-    """Adam, in place of `keras.optimizers.Adam`."""
+    """Adam, in place of `keras.optimizers.Adam`.
+
+    Examples:
+        >>> model.compile(tf_optim.Adam(3e-4, global_clipnorm=1.0, use_ema=True), "mse")
+
+    References:
+        - Kingma and Ba 2014, Adam: A Method for Stochastic Optimization. arXiv:1412.6980
+    """
 
     _rule: ClassVar[type[Rule]] = AdamRule
 
@@ -121,7 +129,19 @@ class Adam(Constructor):
 
 
 class AdamW(Adam):
-    """Adam with decoupled weight decay, in place of `keras.optimizers.AdamW`."""
+    """Adam with decoupled weight decay, in place of `keras.optimizers.AdamW`.
+
+    Args:
+        weight_decay: Before Adam's step, `p -= lr * weight_decay * p`.
+
+    Examples:
+        >>> no_decay = tf_optim.norms_and_biases(model)
+        >>> optimizer = tf_optim.AdamW(1e-3, 0.01, exclude_from_weight_decay=no_decay)
+        >>> model.compile(optimizer, "mse")
+
+    References:
+        - Loshchilov and Hutter 2017, Decoupled Weight Decay Regularization. arXiv:1711.05101
+    """
 
     _required = ("weight_decay",)
 
@@ -143,7 +163,20 @@ class AdamW(Adam):
 
 
 class LazyAdam(Adam):
-    """Adam that updates only the rows that a sparse gradient lists."""
+    """Adam that updates only the rows in a sparse gradient, for large embeddings.
+
+    It is `Adam` with `lazy=True` and a smaller `epsilon`.
+
+    Examples:
+        >>> table = tf.Variable(tf.ones([4, 1]))
+        >>> gradient = tf.IndexedSlices(tf.ones([1, 1]), tf.constant([2]))
+        >>> _ = tf_optim.LazyAdam(0.5).apply_gradients([(gradient, table)])
+        >>> table.numpy().round(2).ravel().tolist()
+        [1.0, 1.0, 0.5, 1.0]
+
+    References:
+        - Kingma and Ba 2014, Adam: A Method for Stochastic Optimization. arXiv:1412.6980
+    """
 
     _defaults = {"lazy": True}
 
@@ -164,7 +197,17 @@ class LazyAdam(Adam):
 
 
 class MultistepAdam(Adam):
-    """tensor2tensor's Adam over accumulated gradients. Its `n` is `gradient_accumulation_steps`."""
+    """tensor2tensor's Adam over accumulated gradients. Its `n` is `gradient_accumulation_steps`.
+
+    Args:
+        gradient_accumulation_steps: Updates once in this many calls, with their mean gradient.
+
+    Examples:
+        >>> model.compile(tf_optim.MultistepAdam(gradient_accumulation_steps=8), "mse")
+
+    References:
+        - Kingma and Ba 2014, Adam: A Method for Stochastic Optimization. arXiv:1412.6980
+    """
 
     _defaults = {"gradient_accumulation_steps": 1}
 
@@ -185,7 +228,19 @@ class MultistepAdam(Adam):
 
 
 class AdamWeightDecay(Adam):
-    """The Adam of BERT and Mesh TensorFlow: decoupled decay, and no bias correction."""
+    """The Adam of BERT and Mesh TensorFlow: decoupled decay, and no bias correction.
+
+    Args:
+        weight_decay: Before Adam's step, `p -= lr * weight_decay * p`.
+
+    Examples:
+        >>> optimizer = tf_optim.AdamWeightDecay(2e-5, 0.01, exclude_from_weight_decay=["bias"])
+        >>> model.compile(optimizer, "mse")
+
+    References:
+        - Devlin et al. 2018, BERT: Pre-training of Deep Bidirectional Transformers for Language
+          Understanding. arXiv:1810.04805
+    """
 
     def __init__(
         self,
@@ -205,7 +260,17 @@ class AdamWeightDecay(Adam):
 
 
 class BlocksparseAdam(Adam):
-    """The Adam of OpenAI's blocksparse. `fp16=True` is `state_dtype="bfloat16"`."""
+    """The Adam of OpenAI's blocksparse. `fp16=True` is `state_dtype="bfloat16"`.
+
+    Args:
+        fp16: Keeps the moments in bfloat16.
+
+    Examples:
+        >>> model.compile(tf_optim.BlocksparseAdam(3e-4, clip_sigma=3.0, fp16=True), "mse")
+
+    References:
+        - Gray, Radford and Kingma 2017, GPU Kernels for Block-Sparse Weights.
+    """
 
     def __init__(
         self,

@@ -62,7 +62,14 @@ class AdamaxRule(Rule):
 
 
 class Adamax(Constructor):
-    """Adamax, in place of `keras.optimizers.Adamax`."""
+    """Adamax, in place of `keras.optimizers.Adamax`.
+
+    Examples:
+        >>> model.compile(tf_optim.Adamax(2e-3), "mse")
+
+    References:
+        - Kingma and Ba 2014, Adam: A Method for Stochastic Optimization. arXiv:1412.6980
+    """
 
     _rule: ClassVar[type[Rule]] = AdamaxRule
 

@@ -27,15 +27,16 @@ class FtrlRule(Rule):
         z += g + 2 * l2_shrinkage * p - (n_new**k - n**k) / lr * p
         p = (clip(z, -l1, l1) - z) / ((n_new**k + beta) / lr + 2 * l2)
 
-    The weights are computed from z, so `linear` stays float32 whatever `state_dtype` is.
+    The state is `accumulator` and `linear`: 8 bytes per parameter. The weights are computed from
+    z, so `linear` stays float32 whatever `state_dtype` is.
 
     Args:
         learning_rate_power: How the learning rate falls with the accumulator. 0 keeps it fixed.
         initial_accumulator_value: Where n starts.
-        l1_regularization_strength: l1 above.
+        l1_regularization_strength: l1 above. It sets small weights to exactly 0.
         l2_regularization_strength: l2 above.
-        l2_shrinkage_regularization_strength: An L2 penalty that does not enter n.
-        beta: beta above.
+        l2_shrinkage_regularization_strength: l2_shrinkage above: an L2 penalty that n leaves out.
+        beta: beta above. It damps the first updates.
     """
 
     family = "ftrl"
@@ -90,7 +91,14 @@ class FtrlRule(Rule):
 
 
 class Ftrl(Constructor):
-    """FTRL-Proximal, in place of `keras.optimizers.Ftrl`."""
+    """FTRL-Proximal, in place of `keras.optimizers.Ftrl`.
+
+    Examples:
+        >>> model.compile(tf_optim.Ftrl(0.05, l1_regularization_strength=1e-3), "mse")
+
+    References:
+        - McMahan et al. 2013, Ad Click Prediction: a View from the Trenches.
+    """
 
     _rule: ClassVar[type[Rule]] = FtrlRule
 

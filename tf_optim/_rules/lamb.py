@@ -32,13 +32,13 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LambRule(moments.MomentRule, Reductions):
-    """Adam's direction, scaled to the length of the variable. With Adam's corrected m and v:
+    """Adam's direction, scaled to the variable's norm. With Adam's bias-corrected m and v:
 
         u = m / (sqrt(v) + epsilon)
-        p -= lr * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
+        p -= lr * norm(p) / norm(u) * u       # this trust ratio is 1 if either norm is 0
 
     As in Keras, weight decay comes before this. `addons.LAMB` has it inside u, as the paper does.
-    The state is `m` and `v`: 8 bytes per parameter.
+    The state is `m` and `v`: 8 bytes per parameter. The norms take a second pass over the gradient.
 
     Args:
         beta_1: The decay of the mean.
@@ -85,7 +85,15 @@ def _direction(c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> t
 
 
 class Lamb(Constructor):
-    """LAMB, in place of `keras.optimizers.Lamb`."""
+    """LAMB, in place of `keras.optimizers.Lamb`.
+
+    Examples:
+        >>> model.compile(tf_optim.Lamb(2e-3, warmup_steps=100), "mse")
+
+    References:
+        - You et al. 2019, Large Batch Optimization for Deep Learning: Training BERT in 76 minutes.
+          arXiv:1904.00962
+    """
 
     _rule: ClassVar[type[Rule]] = LambRule
 

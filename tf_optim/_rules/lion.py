@@ -19,10 +19,13 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class LionRule(Rule):
-    """Moves every weight by the same amount, with one slot of state:
+    """Moves every weight by the same amount:
 
         p -= lr * sign(beta_1 * m + (1 - beta_1) * g)
         m = beta_2 * m + (1 - beta_2) * g
+
+    The state is `m`: 4 bytes per parameter. As in tf_keras, the default learning rate of
+    `keras2.Lion` is 1e-4.
 
     Args:
         beta_1: The weight of m in the direction.
@@ -52,7 +55,14 @@ class LionRule(Rule):
 
 
 class Lion(Constructor):
-    """Lion, in place of `keras.optimizers.Lion`."""
+    """Lion, in place of `keras.optimizers.Lion`.
+
+    Examples:
+        >>> model.compile(tf_optim.Lion(1e-4, weight_decay=0.1), "mse")
+
+    References:
+        - Chen et al. 2023, Symbolic Discovery of Optimization Algorithms. arXiv:2302.06675
+    """
 
     _rule: ClassVar[type[Rule]] = LionRule
 

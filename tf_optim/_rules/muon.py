@@ -41,31 +41,53 @@ class MuonRule(Rule):
             X = (muon_a + muon_b * A + muon_c * A @ A) @ X
         p -= lr * rms_rate * sqrt(max(fan_in, fan_out)) * X
 
-    Matrices and the kernels of Keras's convolutions and attention get this update. Every other
-    variable gets AdamW, unless `muon_groups(model)` or a `Group` says what it is. On Dense layers
-    the results are Keras's. `summary()` shows what each variable gets.
-    The state is `momentum` for a matrix, 4 bytes per parameter, and `m` and `v` for the rest.
+    Every variable that is no linear map gets AdamW. At the default `rms_rate`, AdamW's learning
+    rate and weight decay are a good start, and on Dense layers the results are Keras's. A variable
+    does not know its layer, so pass `groups=muon_groups(model)`. `summary()` shows what each gets.
+
+    | variable | matrix | without `muon_groups` |
+    |---|---|---|
+    | Dense and recurrent kernels | as it is | the same |
+    | convolution `[k..., in, out]` | `k * in` by `out` | the same, but see below |
+    | query, key, value `[d, heads, size]` | `d` by `heads * size` | the same |
+    | attention output `[heads, size, d]` | `heads * size` by `d` | the same |
+    | any other `EinsumDense` | by its equation | AdamW |
+    | stacked experts `[experts, in, out]` | `in` by `out` for each | AdamW |
+    | biases, gains, class tokens, depthwise filters, embeddings | none: AdamW | the same |
+
+    Without the groups, a `Conv1D` with no "conv" in its name gets AdamW, as does a path with
+    "embedding". To route a variable by hand, list a `Group` with `orthogonalize` or `fan_in_axes`
+    first.
+
+    The state is `momentum` for a matrix, 4 bytes per parameter, and `m` and `v` for the rest, 8.
+    Unlike the other optimizers, Muon allocates an array the size of each kernel in every step, and
+    its last bits depend on the backend, on XLA and on the processor. On a CPU, a float32 matrix
+    over 1.5 times as long as wide runs up to three iterations at a time on its small Gram matrix.
 
     Args:
         adam_beta_1: AdamW's `beta_1`.
         adam_beta_2: AdamW's `beta_2`.
-        adam_weight_decay: The decay of the variables that get AdamW. `weight_decay` is that of the
-            matrices. Each is multiplied by the learning rate without `adam_lr_ratio`.
+        adam_weight_decay: The weight decay of the variables that get AdamW. It is multiplied by
+            the learning rate without `adam_lr_ratio`.
+        weight_decay: The weight decay of the matrices.
         epsilon: AdamW's `epsilon`.
-        exclude_layers: Patterns of paths that get AdamW. The output layer is usually one.
+        exclude_layers: Patterns of paths that get AdamW. As in Keras, the output layer gets Muon
+            unless it is here. Write `(^|/)head/`: a bare `head` matches `multi_head_attention` too.
         exclude_embeddings: Gives AdamW to every path that contains "embedding".
-        muon_a: A coefficient of the iteration.
-        muon_b: Another.
-        muon_c: The third.
+        muon_a: The iteration's linear coefficient.
+        muon_b: Its cubic coefficient.
+        muon_c: Its quintic coefficient.
         adam_lr_ratio: Multiplies the learning rate of the variables that get AdamW.
         momentum: The decay of a.
         ns_steps: The number of Newton-Schulz iterations.
-        nesterov: Looks one step ahead.
+        nesterov: Uses Nesterov's momentum.
         rms_rate: About the root mean square of a step at learning rate 1. None leaves X unscaled.
         ns_coefficients: "polar_express" gives each iteration its own coefficients, in place of
             `muon_a`, `muon_b` and `muon_c`. It suits any `ns_steps`.
-        ns_dtype: Of the matrix products: "float32", "bfloat16" or "float16". "auto" is bfloat16 for
-            matrices of 256 x 256 or more on a device that is faster with it, and else float32.
+        ns_dtype: The dtype of the matrix products: "float32", "bfloat16" or "float16". "auto" is
+            bfloat16 if both sides are 256 or more, on a GPU of sm_80 or later or a CPU with AMX
+            outside a cluster. Otherwise it is float32, or float64 for float64 weights. bfloat16
+            changes a step by a few percent, and is slow on a CPU that lacks it.
     """
 
     family = "muon"
@@ -213,7 +235,17 @@ class MatrixRule(Rule):
 
 
 class Muon(Constructor):
-    """Muon, in place of `keras.optimizers.Muon`."""
+    """Muon, in place of `keras.optimizers.Muon`.
+
+    Examples:
+        >>> groups = tf_optim.muon_groups(model)
+        >>> model.compile(tf_optim.Muon(4e-3, exclude_layers=["(^|/)head/"], groups=groups), "mse")
+
+    References:
+        - Jordan et al. 2024, Muon: An optimizer for hidden layers in neural networks.
+        - Liu et al. 2025, Muon is Scalable for LLM Training, for `rms_rate`. arXiv:2502.16982
+        - Amsel et al. 2025, The Polar Express. arXiv:2505.16932
+    """
 
     _rule: ClassVar[type[Rule]] = MuonRule
 

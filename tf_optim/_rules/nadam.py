@@ -31,13 +31,15 @@ class NadamRule(moments.MomentRule):
         n = mu(t + 1) * m / (1 - P * mu(t + 1)) + (1 - mu(t)) * g / (1 - P)
         p -= lr * n / (sqrt(v / (1 - beta_2**t)) + epsilon)
 
-    The state is `m` and `v`: 8 bytes per parameter.
+    The state is `m` and `v`: 8 bytes per parameter. Under `legacy`, as in `OptimizerV2`, a sparse
+    gradient moves only its own rows.
 
     Args:
         beta_1: The decay of the mean.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
-        schedule_decay: How fast mu rises. Keras 3 has 1, and OptimizerV2 and PyTorch 0.004.
+        schedule_decay: How fast mu rises from half of `beta_1`. At 1, as in Keras 3, it is halfway
+            after 17 updates. At 0.004, as in PyTorch and by default under `legacy`, after 4,245.
     """
 
     family = "nadam"
@@ -85,7 +87,14 @@ class V2NadamRule(NadamRule):
 
 
 class Nadam(Constructor):
-    """Nadam, in place of `keras.optimizers.Nadam`."""
+    """Nadam, in place of `keras.optimizers.Nadam`.
+
+    Examples:
+        >>> model.compile(tf_optim.Nadam(2e-3, schedule_decay=0.004), "mse")
+
+    References:
+        - Dozat 2016, Incorporating Nesterov Momentum into Adam.
+    """
 
     _rule: ClassVar[type[Rule]] = NadamRule
 
@@ -103,8 +112,7 @@ class Nadam(Constructor):
 
 
 class V2Nadam(Constructor):
-    """Nadam, in place of OptimizerV2's. A sparse gradient moves only the rows that it lists."""
-
+    __doc__ = Nadam.__doc__
     _rule: ClassVar[type[Rule]] = V2NadamRule
 
     def __init__(

@@ -38,17 +38,18 @@ class RMSpropRule(SquaresRule):
         a = momentum * a + u
         p -= a
 
-    When centered, `v` and `mean` stay float32 whatever `state_dtype` is, since their difference
-    would be lost to rounding.
+    The state is `v`, with `mean` if centered and `momentum` if that is not 0: 4 bytes per parameter
+    each. When centered, `v` and `mean` stay float32 whatever `state_dtype` is, since their
+    difference would be lost to rounding.
 
     Args:
         rho: The decay of the mean square.
         momentum: The decay of a.
         epsilon: Keeps the denominator from 0.
-        centered: Divides by the deviation, at the cost of another slot.
+        centered: Also tracks the mean of g, and divides by the standard deviation.
         initial_mean_square: Where v starts. TensorFlow 1 starts it at 1.
-        epsilon_in_root: False divides by `sqrt(v) + epsilon`, as PyTorch does. None is as in the
-            stock class that this one replaces.
+        epsilon_in_root: False divides by `sqrt(v) + epsilon`, as PyTorch does. None is True,
+            except under `legacy` without momentum, as in `OptimizerV2`.
     """
 
     family = "rmsprop"
@@ -109,7 +110,16 @@ class RMSpropRule(SquaresRule):
 
 
 class RMSprop(Constructor):
-    """RMSprop, in place of `keras.optimizers.RMSprop`."""
+    """RMSprop, in place of `keras.optimizers.RMSprop`.
+
+    Examples:
+        >>> model.compile(tf_optim.RMSprop(1e-3, momentum=0.9, centered=True), "mse")
+
+    References:
+        - Tieleman and Hinton 2012, Neural Networks for Machine Learning, lecture 6.
+        - Graves 2013, Generating Sequences With Recurrent Neural Networks, for the centered form.
+          arXiv:1308.0850
+    """
 
     _rule: ClassVar[type[Rule]] = RMSpropRule
 

@@ -43,22 +43,26 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ScheduleFreeRule(Rule):
-    """Needs no falling LR. A fast iterate z is averaged into x, and the variable holds y:
+    """It needs a warm-up, but no learning rate decay. A fast iterate z is averaged into x, and the
+    variable holds y:
 
         v = beta_2 * v + (1 - beta_2) * g**2
         z -= lr * (g / (sqrt(v / (1 - beta_2**t)) + epsilon) + weight_decay * y)
-        x += c * (z - x)            # each update weighs the square of the largest LR so far
+        x += c * (z - x)            # c = peak**2 / sum(peak**2), with the largest lr so far
         y = beta_1 * x + (1 - beta_1) * z
 
     Gradients are taken at y, and x is the model to evaluate. `averaged_weights()` and
     `callbacks.SwapEMAWeights` give it. Keras 3's `fit` ends with x in the model, and the next step
     goes on from y. This is the published rule; Keras's class ignores `beta_1`.
-    The state is `lead`, which is z - x, and `v`: 8 bytes per parameter.
+    The state is `lead`, which is z - x, and `v`: 8 bytes per parameter. Between fits it also
+    holds the training weights, in 4 more. Batch-norm statistics are gathered at y, so refresh them
+    for x with `update_bn` or the callback's `bn_data`.
 
     Args:
         beta_1: The share of the average in the point at which gradients are taken.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
+        warmup_steps: The learning rate rises linearly over this many updates.
     """
 
     title = "ScheduleFreeAdamW"
@@ -109,7 +113,16 @@ class ScheduleFreeRule(Rule):
 
 
 class ScheduleFreeAdamW(Constructor):
-    """Schedule-free AdamW, in place of `keras.optimizers.ScheduleFreeAdamW`."""
+    """Schedule-free AdamW, in place of `keras.optimizers.ScheduleFreeAdamW`.
+
+    Examples:
+        >>> model.compile(tf_optim.ScheduleFreeAdamW(0.01, warmup_steps=2), "mse")
+        >>> swap = tf_optim.callbacks.SwapEMAWeights()  # so that val_loss is that of the average
+        >>> history = model.fit(x, y, validation_split=0.25, callbacks=[swap], verbose=0)
+
+    References:
+        - Defazio et al. 2024, The Road Less Scheduled. arXiv:2405.15682
+    """
 
     _rule: ClassVar[type[Rule]] = ScheduleFreeRule
 

@@ -39,14 +39,15 @@ class SGDRule(Rule):
     With the learning rate outside it, as in TensorFlow 1 and PyTorch:
 
         a = momentum * a + g
-        p -= lr * a                   # Nesterov: p -= lr * (g + momentum * a)
+        p -= lr * a                     # Nesterov: p -= lr * (g + momentum * a)
 
-    The two agree while the rate is constant. The state is `momentum`, if that is not 0.
+    The two agree while the learning rate is constant. With momentum, the state is `momentum`:
+    4 bytes per parameter.
 
     Args:
         momentum: The decay of the velocity.
-        nesterov: Looks one step ahead.
-        rate_in_velocity: Chooses between the two forms.
+        nesterov: Uses Nesterov's momentum.
+        rate_in_velocity: True is the first form, and False the second.
     """
 
     family = "sgd"
@@ -84,7 +85,14 @@ class SGDRule(Rule):
 
 
 class SGD(Constructor):
-    """Gradient descent with momentum, in place of `keras.optimizers.SGD`."""
+    """Gradient descent with momentum, in place of `keras.optimizers.SGD`.
+
+    Examples:
+        >>> model.compile(tf_optim.SGD(0.1, momentum=0.9, nesterov=True), "mse")
+
+    References:
+        - Sutskever et al. 2013, On the Importance of Initialization and Momentum in Deep Learning.
+    """
 
     _rule: ClassVar[type[Rule]] = SGDRule
 

@@ -41,7 +41,7 @@ class Coefficients(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class YellowFinRule(Rule, Tuner):
-    """Heavy-ball momentum, with the rate and momentum that suit a noisy quadratic.
+    """Heavy-ball momentum, with the learning rate and momentum that suit a noisy quadratic.
 
     Each update estimates the range of curvatures [h_min, h_max], the gradient's variance C and
     the distance D to the optimum, and then sets:
@@ -50,11 +50,16 @@ class YellowFinRule(Rule, Tuner):
         momentum = max(x**2, ((sqrt(k) - 1) / (sqrt(k) + 1))**2), with k = h_max / h_min
         lr = (1 - sqrt(momentum))**2 / h_min
 
-    `learning_rate` and `momentum` are where the two start. A callback that later halves
-    `learning_rate` halves the tuned LR. A non-finite gradient is always skipped, and an all-zero
-    one does not enter the estimates. The state is `momentum`, and `mean`, which stays float32.
+    `callbacks.OptimizerLogger` reports the tuned values. A group may set `lr_scale`, but not
+    `learning_rate`. A non-finite gradient is always skipped, and an all-zero one does not enter the
+    estimates. A lazy variable's running mean covers only the rows in use, which overstates the
+    variance a little.
+
+    The state is `momentum`, and `mean`, which stays float32: 8 bytes per parameter.
 
     Args:
+        learning_rate: A number, where the tuning starts. A callback that later halves it halves
+            the tuned learning rate. Give a schedule as `lr_factor`.
         momentum: The momentum of the first update.
         clip_thresh: Clips the global norm of the gradient, before the estimates.
         beta: The decay of the running estimates.
@@ -62,15 +67,15 @@ class YellowFinRule(Rule, Tuner):
         zero_debias: Corrects the estimates for starting at 0.
         delta_mu: Added to the tuned momentum.
         sparsity_debias: Corrects the estimates for the share of zeros in the gradient.
-        use_nesterov: Looks one step ahead.
-        use_unsmoothed_lr_mu: Uses each new rate and momentum as it is, and not a running mean.
+        use_nesterov: Uses Nesterov's momentum.
+        use_unsmoothed_lr_mu: Uses each new learning rate and momentum, not their running means.
         h_max_log_smooth: Averages the logarithm of h_max.
         h_min_log_smooth: Averages the logarithm of h_min.
         use_adapt_grad_clip: Clips the gradient's norm to the last `sqrt(h_max)`.
         stat_protect_fac: The estimates see the gradient clipped to `sqrt(this * h_max)`.
         lr_factor: Multiplies the tuned learning rate. A number, a variable or a schedule.
         rate_warmup: Raises the learning rate linearly over the first `10 * curv_win_width` updates.
-        tune_first: False makes each update use the rate and momentum tuned by the one before.
+        tune_first: False makes each update use the values that the one before it tuned.
     """
 
     family = "yellowfin"
@@ -264,12 +269,18 @@ _PRESET_DEFAULTS = {
 
 
 class YellowFin(Constructor):
-    """Momentum SGD that tunes its own rate and momentum.
+    """Momentum SGD that tunes its own learning rate and momentum.
 
-    An argument that is None follows `preset`. In "original" the LR starts at 1e-4, and only
-    `sparsity_debias` is off. "tensor2tensor" has that library's defaults: the LR starts at 1, is
-    smoothed and takes effect one update later, with `sparsity_debias`, and with neither a warm-up
-    nor adaptive clipping.
+    Args:
+        preset: Sets the arguments that are None. In "original" the learning rate starts at 1e-4,
+            and of the five flags only `sparsity_debias` is off. In "tensor2tensor" it starts at 1,
+            and only `sparsity_debias` is on.
+
+    Examples:
+        >>> model.compile(tf_optim.YellowFin(preset="tensor2tensor"), "mse")
+
+    References:
+        - Zhang and Mitliagkas 2017, YellowFin and the Art of Momentum Tuning. arXiv:1706.03471
     """
 
     _rule: ClassVar[type[Rule]] = YellowFinRule

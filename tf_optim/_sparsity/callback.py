@@ -16,7 +16,7 @@ from tf_optim._state.variable import VariableState
 
 DOC = """Closes the weakest blocks of each gated variable, and sets them to zero.
 
-They are zeroed in the moving average too, and the optimizer leaves closed blocks alone, so the
+They are zeroed in the EMA of the weights too, and the optimizer leaves closed blocks alone, so the
 model is sparse as it stands. A closed block never opens again. All counts are the optimizer's
 `iterations`. The callback has no state of its own, so a run resumes from a checkpoint exactly.
 Each epoch's logs get "sparsity", the share of the blocks that is closed.
@@ -28,9 +28,20 @@ Args:
     end: The count of the last one. Without it a number applies at `begin` all at once, and a
         function is followed for ever.
     frequency: Updates from one pruning to the next.
-    norm: How blocks are ranked: "max" or "l2".
+    norm: Ranks blocks by their largest magnitude ("max") or by "l2", which is lower for the
+        smaller blocks at a ragged edge.
     match: As for `Group`. Limits pruning to these among the gated variables.
     optimizer: The one with the gates, if it is not `model.optimizer`.
+
+Examples:
+    >>> gated = tf_optim.Group("hidden/kernel", gate_block=(4, 4))
+    >>> model.compile(tf_optim.AdamW(groups=[gated]), "mse")
+    >>> pruning = tf_optim.sparsity.Pruning(0.75, end=2, frequency=1)
+    >>> model.fit(x, y, callbacks=[pruning], verbose=0).history["sparsity"]
+    [0.75]
+
+References:
+    - Zhu and Gupta 2017, To Prune, or Not to Prune, for the cubic schedule. arXiv:1710.01878
 """
 
 

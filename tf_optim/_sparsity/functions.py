@@ -48,6 +48,11 @@ def block_norms(weights: Any, norm: str = "max", *, block: Block = None) -> tf.T
         weights: A variable or a tensor.
         norm: "max" for the largest magnitude, or "l2".
         block: (rows, columns), as in `Group(gate_block=...)`. None is for packed [blocks, b, b].
+
+    Examples:
+        >>> kernel = tf.constant([[3.0, 4.0, 0.0, 1.0]])
+        >>> tf_optim.sparsity.block_norms(kernel, "l2", block=(1, 2)).numpy().tolist()
+        [[5.0, 1.0]]
     """
     return _norms(Blocks(weights, block), norm)
 
@@ -66,10 +71,16 @@ def group_lasso_decay(
 
     Args:
         variable: The weights, which are changed in place.
-        gate: Blocks whose entry is 0 keep their bits.
+        gate: Blocks whose entry is 0 do not change.
         rate: A number or a scalar tensor.
         epsilon: Keeps the quotient finite for a block of zeros.
         block: As for `block_norms`.
+
+    Examples:
+        >>> kernel = tf.Variable([[0.0, 4.0, 0.0, 1.0]])
+        >>> tf_optim.sparsity.group_lasso_decay(kernel, rate=2.0, block=(1, 2))
+        >>> kernel.numpy().tolist()
+        [[0.0, 2.0, 0.0, 0.0]]
     """
     _check_variable("variable", variable)
     blocks = Blocks(variable, block)
@@ -117,11 +128,17 @@ def prune(
         gate: The variable that receives 1 for open and 0 for closed.
         step: Nothing happens unless this is a multiple of `frequency`.
         sparsity: The share of blocks to close, from the smallest norm up. Of equal blocks the
-            first stays open. A negative value does nothing.
+            first stays open, and so does one with a NaN. A negative value does nothing.
         threshold: Closes the blocks whose norm is below this. Give it or `sparsity`.
         norm: "max" or "l2".
-        frequency: 0 turns pruning off.
+        frequency: The steps from one pruning to the next. 0 turns pruning off.
         block: As for `block_norms`.
+
+    Examples:
+        >>> kernel, gate = tf.constant([[3.0, 4.0, 0.0, 1.0]]), tf.Variable([[1.0, 1.0]])
+        >>> tf_optim.sparsity.prune(kernel, gate, sparsity=0.5, block=(1, 2))
+        >>> gate.numpy().tolist()
+        [[1.0, 0.0]]
     """
     if (sparsity is None) == (threshold is None):
         raise ValueError(

@@ -13,7 +13,8 @@ DOC = """A dense layer whose kernel has only the blocks that `layout` marks.
 
 `kernel` is [blocks, block_size, block_size], in the row-major order of the layout's ones. `gate`
 is float32 [blocks] and starts at 1. It multiplies each block, and an optimizer with `gated=True`
-skips the blocks where it is 0. The layer uses stock ops only.
+skips the blocks where it is 0. The layer uses stock ops only. Its temporaries have
+`batch * blocks * block_size` elements, and a gated-off block costs as much as any other.
 
 Args:
     layout: A matrix of 0 and 1, of shape [inputs / block_size, outputs / block_size].
@@ -25,6 +26,15 @@ Args:
     bias_initializer: As for `Dense`.
     kernel_regularizer: As for `Dense`.
     bias_regularizer: As for `Dense`.
+    **kwargs: As for any layer.
+
+Examples:
+    >>> layer = tf_optim.sparsity.BlockSparseDense(np.tri(2), block_size=4)
+    >>> tuple(layer(x).shape), tuple(layer.kernel.shape)
+    ((64, 8), (3, 4, 4))
+
+References:
+    - Gray, Radford and Kingma 2017, GPU Kernels for Block-Sparse Weights.
 """
 
 

@@ -1,6 +1,6 @@
 """How a variable is cut into gated blocks and groups of int8 state.
 
-cc/host/bind.cc makes the same cuts, and docs/precision.md specifies them.
+cc/host/bind.cc makes the same cuts, and docs/saving.md specifies them.
 """
 
 import math

@@ -1,7 +1,7 @@
 """One step on one replica: measure all buckets, decide once, apply each.
 
 The decisions are made here and in `bucket_step.py`, in stock ops, for every backend. A backend only
-passes over memory. docs/step.md describes the result.
+passes over memory. docs/options.md describes the result.
 """
 
 import functools

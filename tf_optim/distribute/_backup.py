@@ -31,6 +31,11 @@ class BackupAndRestore(keras.callbacks.Callback):
         backup_dir: A folder that every worker can read.
         save_freq: "epoch", or a number of batches. There is a backup between epochs either way.
         delete_checkpoint: Removes the backup once `fit` has finished.
+
+    Examples:
+        >>> model.compile(tf_optim.AdamW(), "mse")
+        >>> backup = tf_optim.distribute.BackupAndRestore("backup", save_freq=500)
+        >>> history = model.fit(x, y, callbacks=[backup], verbose=0)
     """
 
     def __init__(

@@ -16,6 +16,19 @@ class ModelCheckpoint(keras.callbacks.ModelCheckpoint):
 
     Every worker needs it, since saving can involve them all. The others save into a temporary
     folder. All go on once the chief's file is whole, and all raise if any could not write.
+
+    Args:
+        filepath: Where to save. Like the others, it is as in Keras.
+        monitor: The key of the logs that `save_best_only` compares.
+        verbose: 1 prints a line for each save.
+        save_best_only: Saves only when `monitor` has improved.
+        save_weights_only: Saves the weights, and not the whole model.
+        mode: Whether "min" or "max" is better. "auto" decides from `monitor`.
+        save_freq: "epoch", or a number of batches.
+        initial_value_threshold: The value of `monitor` that the first save must beat.
+
+    Examples:
+        >>> best = tf_optim.distribute.ModelCheckpoint("best.keras", save_best_only=True)
     """
 
     filepath: str

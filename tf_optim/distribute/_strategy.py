@@ -16,6 +16,16 @@ class MultiWorkerMirroredStrategy(tf.distribute.MultiWorkerMirroredStrategy, rep
     It takes the stock arguments, and works with any optimizer. Create it before any other use of
     TensorFlow. Custom loops and tf_keras behave as under the stock class, except that `reduce` also
     takes nests, and scalars along axis 0.
+
+    Args:
+        cluster_resolver: Describes the cluster. None reads `TF_CONFIG`.
+        communication_options: A `tf.distribute.experimental.CommunicationOptions`.
+
+    Examples:
+        >>> strategy = tf_optim.distribute.MultiWorkerMirroredStrategy()  # doctest: +SKIP
+        >>> with strategy.scope():  # doctest: +SKIP
+        ...     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
+        ...     model.compile(tf_optim.AdamW(), "mse")
     """
 
     has_run_a_model = False

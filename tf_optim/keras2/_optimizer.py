@@ -69,7 +69,6 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
     `_build_learning_rate`, `build` creates the state with `add_variable_from_reference`, and
     `update_step(gradient, variable)` updates one variable. It then has groups, `lr_map`,
     accumulation and skipping, and its state is saved with its variables.
-    `help(tf_optim.keras2.Adam)` lists the arguments.
     """
 
     _front_end, _points = "keras2", extension_points.KERAS2

@@ -70,7 +70,7 @@ class AdamW(_adam.AdamW, Adam):
 
 
 class LazyAdam(_adam.LazyAdam, Adam):
-    """Adam that updates only the rows that a sparse gradient lists."""
+    """Adam that updates only the rows in a sparse gradient, for large embeddings."""
 
 
 class MultistepAdam(_adam.MultistepAdam, Adam):
@@ -110,7 +110,7 @@ class Lion(_lion.Lion, Optimizer):
 
 
 class YellowFin(_yellowfin.YellowFin, Optimizer):
-    """Momentum SGD that tunes its own rate and momentum."""
+    """Momentum SGD that tunes its own learning rate and momentum."""
 
 
 class Adadelta(_adadelta.Adadelta, Optimizer):

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_optim._base import compat, replicas, scalars, views
+from tf_optim._base import compat, docstrings, replicas, scalars, views
 from tf_optim._checkpoint import saving, trackables
 from tf_optim._keras import loss_scale
 from tf_optim._keras.identifiers import Identifiers
@@ -20,7 +20,14 @@ _OWN = ("dynamic_scale", "step_counter", "bad_step_counter")
 
 @register
 class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.LossScaleOptimizer):
-    __doc__ = loss_scale.DOC
+    __doc__ = docstrings.merged(
+        loss_scale.DOC,
+        """
+        Args:
+            name: The wrapper's name.
+            **kwargs: As for Keras's wrapper.
+        """,
+    )
 
     def __init__(
         self,
@@ -83,6 +90,11 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
         self.built = self.inner_optimizer.built
 
     def scale_loss(self, loss: Any) -> Any:
+        """Multiplies by the current scale. `apply_gradients` takes the gradients of the result.
+
+        Args:
+            loss: A scalar tensor.
+        """
         return keras.ops.multiply(loss, usable(self._dynamic_scale.current()))
 
     @tf.autograph.experimental.do_not_convert

@@ -52,8 +52,14 @@ class Optimizer(Subclassing):
 
     Write a subclass as for `keras.optimizers.Optimizer`: `build` creates the state with
     `add_variable_from_reference`, and `update_step` updates one variable. It then has groups,
-    `lr_map`, accumulation, clipping after the replicas' sum, skipping and the average, and its
-    state is saved with its variables. `help(tf_optim.Adam)` lists the arguments.
+    `lr_map`, accumulation, clipping after the replicas' sum, skipping and the EMA, and its
+    state is saved with its variables.
+
+    Examples:
+        >>> class SignSGD(tf_optim.Optimizer):
+        ...     def update_step(self, gradient, variable, learning_rate):
+        ...         self.assign_sub(variable, learning_rate * tf.sign(gradient))
+        >>> model.compile(SignSGD(1e-3, lr_map={"head/": 10}, use_ema=True), "mse")
     """
 
     _front_end, _keras, _points = "keras3", keras, extension_points.KERAS3
@@ -195,7 +201,12 @@ class Optimizer(Subclassing):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, grads: Sequence[Any], trainable_variables: Iterable[Any] | None = None) -> None:
-        """Takes one step. Without `trainable_variables`, `grads` follow those given to `build`."""
+        """Takes one step.
+
+        Args:
+            grads: A gradient for each variable: a tensor, `tf.IndexedSlices` or None.
+            trainable_variables: The variables. None stands for those given to `build`.
+        """
         if len(grads) == 0:
             return
         if trainable_variables is None and not self.built:

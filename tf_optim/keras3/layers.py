@@ -28,9 +28,7 @@ class FakeQuantize(_shared.FakeQuantize, keras.layers.Wrapper):
 
 
 def fake_quantize(model: Any, quant_delay: int = 0) -> Any:
-    """Returns a copy of `model` with each Dense and convolution layer in a `FakeQuantize`.
-
-    The copy shares its weights with `model`, which must be Sequential or Functional. Compile it
-    before you train it.
-    """
     return _shared.fake_quantize(FakeQuantize, model, quant_delay)
+
+
+fake_quantize.__doc__ = _shared.fake_quantize.__doc__

@@ -25,7 +25,7 @@ class Optimizer(Subclassing):
     Write a subclass as for `OptimizerV2`: hyperparameters with `_set_hyper`, slots in
     `_create_slots`, and the update in `_resource_apply_dense` and `_resource_apply_sparse`. It then
     has groups, `lr_map`, accumulation, skipping and the average, and its state is saved with its
-    variables. `help(tf_optim.legacy.Adam)` lists the arguments.
+    variables.
     """
 
     _HAS_AGGREGATE_GRAD = True

@@ -6,20 +6,23 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from tf_optim._base import checks, compat, front_ends, scalars
+from tf_optim._base import checks, compat, docstrings, front_ends, scalars
 from tf_optim._keras import loss_scale
 from tf_optim._keras.identifiers import Identifiers
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
 from tf_optim.legacy._keras import keras
 from tf_optim.legacy._tf_keras import TfKerasOptimizer
 
-DOC = (
-    loss_scale.DOC
-    + """    dynamic: False keeps the scale at `initial_scale`.
+DOC = docstrings.merged(
+    loss_scale.DOC,
+    """
+    As with the stock wrapper, `apply_gradients` takes what `get_unscaled_gradients` returns.
+    `minimize` and `fit` leave the unscaling to the fused step. The result is of the family of
+    `inner_optimizer`.
 
-As with the stock wrapper, `apply_gradients` takes what `get_unscaled_gradients` returns. `minimize`
-and `fit` leave the unscaling to the fused step. The result is of the family of `inner_optimizer`.
-"""
+    Args:
+        dynamic: False keeps the scale at `initial_scale`.
+    """,
 )
 
 

@@ -16,7 +16,14 @@ class AverageModelCheckpoint:
     Args:
         update_weights: True leaves the average in the model after each save, so that training goes
             on from it. False gives the training weights back.
-        filepath: As for `ModelCheckpoint`, like the other arguments.
+        filepath: As for `ModelCheckpoint`.
+        *args: Its other arguments, by position.
+        **kwargs: Its other arguments, by name.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.MovingAverage("adam"), "mse")
+        >>> save = tf_optim.addons.AverageModelCheckpoint(False, "average.keras")
+        >>> history = model.fit(x, y, callbacks=[save], verbose=0)
     """
 
     model: Any

@@ -13,6 +13,11 @@ from tf_optim._config.arguments import Live
 class CyclicalLearningRate:
     """A learning rate that rises and falls linearly, with an amplitude that `scale_fn` sets.
 
+    After s updates:
+
+        height = 1 - abs(s % (2 * step_size) - step_size) / step_size
+        lr = initial + (maximal - initial) * height * scale_fn(cycle)
+
     Args:
         initial_learning_rate: The learning rate at the start and the end of each cycle.
         maximal_learning_rate: The learning rate in the middle of a cycle whose scale is 1.
@@ -20,7 +25,15 @@ class CyclicalLearningRate:
         scale_fn: Maps a float32 tensor to the factor of the amplitude.
         scale_mode: "cycle" gives `scale_fn` the cycle's number, from 1. Any other text gives it the
             number of updates done.
-        name: Of its ops.
+        name: The name scope of its ops.
+
+    Examples:
+        >>> schedule = tf_optim.addons.CyclicalLearningRate(0.0, 1.0, 10, lambda cycle: 1 / cycle)
+        >>> [float(schedule(step)) for step in (0, 5, 10, 20, 30)]
+        [0.0, 0.5, 1.0, 0.0, 0.5]
+
+    References:
+        - Smith 2015, Cyclical Learning Rates for Training Neural Networks. arXiv:1506.01186
     """
 
     _revive: ClassVar[Any]  # returns a function, from what Keras saved of it
@@ -76,7 +89,23 @@ class CyclicalLearningRate:
 
 
 class TriangularCyclicalLearningRate(CyclicalLearningRate):
-    """Cycles of one height. The arguments are those of `CyclicalLearningRate`."""
+    """Cycles of one height: `CyclicalLearningRate` with a scale of 1.
+
+    Args:
+        initial_learning_rate: The learning rate at the start and the end of each cycle.
+        maximal_learning_rate: The learning rate in the middle of each cycle.
+        step_size: The updates in half a cycle.
+        scale_mode: As for `CyclicalLearningRate`.
+        name: The name scope of its ops.
+
+    Examples:
+        >>> schedule = tf_optim.addons.TriangularCyclicalLearningRate(0.0, 1.0, 10)
+        >>> [round(float(schedule(step)), 2) for step in (10, 20, 30)]
+        [1.0, 0.0, 1.0]
+
+    References:
+        - Smith 2015, Cyclical Learning Rates for Training Neural Networks. arXiv:1506.01186
+    """
 
     def __init__(
         self,
@@ -91,7 +120,23 @@ class TriangularCyclicalLearningRate(CyclicalLearningRate):
 
 
 class Triangular2CyclicalLearningRate(CyclicalLearningRate):
-    """Each cycle is half as high as the last. The arguments are those of `CyclicalLearningRate`."""
+    """Each cycle is half as high as the last: the scale is `2**(1 - cycle)`.
+
+    Args:
+        initial_learning_rate: The learning rate at the start and the end of each cycle.
+        maximal_learning_rate: The learning rate in the middle of the first cycle.
+        step_size: The updates in half a cycle.
+        scale_mode: As for `CyclicalLearningRate`.
+        name: The name scope of its ops.
+
+    Examples:
+        >>> schedule = tf_optim.addons.Triangular2CyclicalLearningRate(0.0, 1.0, 10)
+        >>> [round(float(schedule(step)), 2) for step in (10, 20, 30)]
+        [1.0, 0.0, 0.5]
+
+    References:
+        - Smith 2015, Cyclical Learning Rates for Training Neural Networks. arXiv:1506.01186
+    """
 
     def __init__(
         self,
@@ -109,7 +154,24 @@ class Triangular2CyclicalLearningRate(CyclicalLearningRate):
 
 
 class ExponentialCyclicalLearningRate(CyclicalLearningRate):
-    """Each update multiplies the amplitude by `gamma`. See also `CyclicalLearningRate`."""
+    """Cycles that shrink with each update: after s updates the scale is `gamma**s`.
+
+    Args:
+        initial_learning_rate: The learning rate at the start and the end of each cycle.
+        maximal_learning_rate: The peak, before it is scaled.
+        step_size: The updates in half a cycle.
+        scale_mode: As for `CyclicalLearningRate`.
+        gamma: The factor per update.
+        name: The name scope of its ops.
+
+    Examples:
+        >>> schedule = tf_optim.addons.ExponentialCyclicalLearningRate(0.0, 1.0, 10, gamma=0.99)
+        >>> [round(float(schedule(step)), 2) for step in (10, 20, 30)]
+        [0.9, 0.0, 0.74]
+
+    References:
+        - Smith 2015, Cyclical Learning Rates for Training Neural Networks. arXiv:1506.01186
+    """
 
     def __init__(
         self,

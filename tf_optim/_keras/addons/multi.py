@@ -20,7 +20,13 @@ _OF_THE_WHOLE = ("seed", "backend", "warmup_steps", "gated", "param_qspec", "lr_
 
 
 class MultiOptimizer(Addon):
-    """Addons' MultiOptimizer: one step, in which each set of layers has its own optimizer."""
+    """Addons' MultiOptimizer: one step, in which each set of layers has its own optimizer.
+
+    Examples:
+        >>> body, head = model.layers
+        >>> pairs = [(tf_optim.SGD(1e-4), body), (tf_optim.Adam(1e-2), head)]
+        >>> model.compile(tf_optim.addons.MultiOptimizer(pairs), "mse")
+    """
 
     _rule: ClassVar[type[Rule]] = UnassignedRule
 
@@ -106,7 +112,12 @@ class MultiOptimizer(Addon):
 
     @classmethod
     def create_optimizer_spec(cls, optimizer: Any, layers_or_model: Any) -> dict[str, Any]:
-        """An entry of `optimizer_specs`."""
+        """An entry of `optimizer_specs`.
+
+        Args:
+            optimizer: The one for these layers.
+            layers_or_model: A layer, a model or a list of layers.
+        """
         return _spec(optimizer, layers_or_model)
 
     def get_config(self) -> dict[str, Any]:

@@ -199,7 +199,7 @@ class Lookahead(Wrapper):
         slow += slow_step_size * (weights - slow)
         weights = slow
 
-    The slow weights are the step's average, so they take 4 bytes per parameter and no pass.
+    The slow weights take 4 bytes per parameter, and no further pass over memory.
 
     Args:
         optimizer: A tf_optim optimizer or its name. A stock one is converted, as by `from_keras`.
@@ -207,6 +207,13 @@ class Lookahead(Wrapper):
         slow_step_size: The share of the way that the slow weights go.
         name: The optimizer's name.
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
+
+    Examples:
+        >>> ranger = tf_optim.addons.Lookahead(tf_optim.addons.RectifiedAdam(), sync_period=6)
+        >>> model.compile(ranger, "mse")
+
+    References:
+        - Zhang et al. 2019, Lookahead Optimizer: k steps forward, 1 step back. arXiv:1907.08610
     """
 
     _preset: ClassVar[type[presets.Averaging]] = presets.Lookahead
@@ -225,7 +232,11 @@ class Lookahead(Wrapper):
 class _Averaging(Wrapper):
     @tf.autograph.experimental.do_not_convert
     def assign_average_vars(self, var_list: Iterable[Any]) -> Any:
-        """Overwrites the variables with their averages, for good. `fit` does not do that."""
+        """Overwrites the variables with their averages, for good. `fit` does not do that.
+
+        Args:
+            var_list: Usually the model's `trainable_variables`.
+        """
         variables = list(var_list)
         return self._as_op(lambda: self._finalize(variables), [])
 
@@ -233,8 +244,10 @@ class _Averaging(Wrapper):
 class SWA(_Averaging):
     """Addons' stochastic weight averaging: the plain mean of snapshots of the weights.
 
+        average += (weights - average) / n      # at snapshot number n
+
     `assign_average_vars`, `averaged_weights()` and `callbacks.SwapEMAWeights` put it in the model.
-    Until the first snapshot they change nothing. Batch-norm statistics are not averaged.
+    Until the first snapshot they change nothing. Batch-norm statistics need `update_bn`.
 
     Args:
         optimizer: A tf_optim optimizer or its name. A stock one is converted, as by `from_keras`.
@@ -242,6 +255,16 @@ class SWA(_Averaging):
         average_period: The updates from one snapshot to the next.
         name: The optimizer's name.
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
+
+    Examples:
+        >>> swa = tf_optim.addons.SWA(tf_optim.SGD(0.01), start_averaging=0, average_period=1)
+        >>> model.compile(swa, "mse")
+        >>> history = model.fit(x, y, verbose=0)
+        >>> _ = swa.assign_average_vars(model.trainable_variables)
+
+    References:
+        - Izmailov et al. 2018, Averaging Weights Leads to Wider Optima and Better Generalization.
+          arXiv:1803.05407
     """
 
     _preset: ClassVar[type[presets.Averaging]] = presets.Swa
@@ -258,7 +281,7 @@ class SWA(_Averaging):
 
 
 class MovingAverage(_Averaging):
-    """Addons' moving average. It starts as the first weights, and after each update:
+    """Addons' EMA of the weights. It starts as the first weights, and after each update:
 
         average += (1 - decay) * (weights - average)
 
@@ -272,6 +295,12 @@ class MovingAverage(_Averaging):
         dynamic_decay: Applies that limit with the updates since `start_step` as n.
         name: The optimizer's name.
         **options: Shared options, such as `clipnorm`, for the optimizer inside; or `ema_dtype`.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.MovingAverage("adam", average_decay=0.999), "mse")
+
+    References:
+        - Polyak and Juditsky 1992, Acceleration of Stochastic Approximation by Averaging.
     """
 
     _preset: ClassVar[type[presets.Averaging]] = presets.MovingAverage
@@ -289,11 +318,16 @@ class MovingAverage(_Averaging):
         self._construct(locals())
 
     def shadow_copy(self, model_weights: Iterable[Any]) -> None:
-        """Creates the state of the trainable ones, as the first step would."""
+        """Creates the state of the trainable ones, as the first step would.
+
+        Args:
+            model_weights: The model's variables.
+        """
         self._maybe_build([variable for variable in model_weights if variable.trainable])
 
     @property
     def has_shadow_copy(self) -> bool:
+        """Whether the averages exist yet."""
         return self._is_built
 
     @tf.autograph.experimental.do_not_convert

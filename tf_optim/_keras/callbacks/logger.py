@@ -39,6 +39,12 @@ class OptimizerLogger(OptimizerCallback):
         log_dir: Also writes the values to this folder during an epoch, for TensorBoard. Their step
             is the number of updates and skipped steps. The host then waits for each batch.
         update_freq: The steps from one such write to the next.
+
+    Examples:
+        >>> model.compile(tf_optim.AdamW(), "mse")
+        >>> logger = tf_optim.callbacks.OptimizerLogger()
+        >>> sorted(model.fit(x, y, callbacks=[logger], verbose=0).history)
+        ['grad_norm', 'grad_norm_max', 'learning_rate', 'loss', 'skipped_steps']
     """
 
     def __init__(

@@ -90,6 +90,11 @@ class SwapEMAWeights(OptimizerCallback):
         bn_batch_size: The `batch_size` of `update_bn`.
         bn_steps: Its `steps`.
         bn_model: Its `model`, if that is only a part of the one that trains, as a GAN's generator.
+
+    Examples:
+        >>> model.compile(tf_optim.AdamW(use_ema=True), "mse")
+        >>> swap = tf_optim.callbacks.SwapEMAWeights()
+        >>> history = model.fit(x, y, validation_split=0.25, callbacks=[swap], verbose=0)
     """
 
     def __init__(

@@ -40,8 +40,7 @@ def load_config(
     that with its `class_name`. A config is only data: it cannot import or run anything.
 
     Args:
-        source: A path or a dict. A file that ends in
-            ".json" is read as JSON, and any other as YAML.
+        source: A path or a dict. A ".json" file is read as JSON, and any other as YAML.
         front_end: "keras3", "keras2" or "legacy". None follows `tf.keras`.
         **overrides: Each adds a top-level key, or replaces it whole: `learning_rate=3e-4`.
 
@@ -51,6 +50,10 @@ def load_config(
     Raises:
         OSError: The file cannot be read.
         ValueError: Anything else. The message names the file and the key.
+
+    Examples:
+        >>> optimizer = tf_optim.load_config({"optimizer": "AdamW", "weight_decay": 0.01})
+        >>> model.compile(optimizer, "mse")
     """
     package = front_ends.named(front_end)
     if not isinstance(source, Mapping | str | os.PathLike):

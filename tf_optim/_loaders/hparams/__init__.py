@@ -37,6 +37,11 @@ def from_hparams(
     Returns:
         The optimizer, inside a `LossScaleOptimizer` if `activation_dtype` is float16 and
         `weight_dtype` float32.
+
+    Examples:
+        >>> optimizer = tf_optim.from_hparams("true_adam", 1e-3, {"clip_grad_norm": 2.0})
+        >>> optimizer.epsilon, optimizer.global_clipnorm
+        (1e-06, 2.0)
     """
     package = front_ends.named(front_end)
     key = spelling.find("optimizer", name, recipes.RECIPES)

@@ -61,7 +61,14 @@ class AddonsAdamRule(moments.MomentRule):
 
 
 class LazyAdam(adam.LazyAdam):
-    """Adam that updates only the rows that a sparse gradient lists, with Addons' epsilon."""
+    """Addons' LazyAdam, which updates only the rows in a sparse gradient.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.LazyAdam(1e-3), "mse")
+
+    References:
+        - Kingma and Ba 2014, Adam: A Method for Stochastic Optimization. arXiv:1412.6980
+    """
 
     def __init__(
         self,

@@ -28,13 +28,19 @@ class _Decoupled:
 
 @dataclasses.dataclass(frozen=True)
 class AdamWRule(_Decoupled, adam.AddonsAdamRule):
-    """`p -= weight_decay * p`, and then Adam. Unlike Keras's, this decay is not multiplied by the
-    LR, so give it a schedule of its own if the LR has one. A group's `lr_scale` scales both.
+    """The decay, and then the update of `tf_optim.Adam`:
 
-    With a sparse gradient Adam moves every row, but only the listed rows decay.
+        p -= weight_decay * p
+        p -= lr * sqrt(1 - beta_2**t) / (1 - beta_1**t) * m / (sqrt(v) + epsilon)
+
+    With a sparse gradient every row moves, but only the gradient's own rows decay.
+    `apply_gradients` takes a `decay_var_list`, and so does `minimize` under tf_keras.
     The state is `m` and `v`: 8 bytes per parameter.
 
     Args:
+        weight_decay: The share of each weight that an update removes. Unlike Keras's, it is not
+            multiplied by the learning rate, so a schedule or a warm-up of that leaves it at full
+            strength. It may be a schedule itself. A group's `lr_scale` scales it.
         beta_1: The decay of the mean.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
@@ -61,15 +67,20 @@ class AdamWRule(_Decoupled, adam.AddonsAdamRule):
 
 @dataclasses.dataclass(frozen=True)
 class SGDWRule(_Decoupled, sgd.SGDRule):
-    """`p -= weight_decay * p`, and then SGD. Unlike Keras's, this decay is not multiplied by the
-    LR, so give it a schedule of its own if the LR has one. A group's `lr_scale` scales both.
+    """The decay, and then the update of `tf_optim.SGD`:
 
-    A sparse gradient moves and decays only the rows that it lists.
-    The state is `momentum`, if that is not 0.
+        p -= weight_decay * p
+        a = momentum * a - lr * g
+        p += a
+
+    A sparse gradient moves and decays only its own rows. With momentum, the state is `momentum`:
+    4 bytes per parameter.
 
     Args:
-        momentum: The decay of the velocity.
-        nesterov: Looks one step ahead.
+        weight_decay: As for `addons.AdamW`, like `decay_var_list`: the learning rate does not
+            multiply it.
+        momentum: The decay of the velocity a.
+        nesterov: Uses Nesterov's momentum.
         rate_in_velocity: As for `SGD`.
     """
 
@@ -78,7 +89,14 @@ class SGDWRule(_Decoupled, sgd.SGDRule):
 
 
 class AdamW(Constructor):
-    """Addons' AdamW, whose first argument is the decay."""
+    """Addons' AdamW, whose first argument is the decay.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.AdamW(weight_decay=1e-5, learning_rate=1e-3), "mse")
+
+    References:
+        - Loshchilov and Hutter 2017, Decoupled Weight Decay Regularization. arXiv:1711.05101
+    """
 
     _rule: ClassVar[type[Rule]] = AdamWRule
 
@@ -97,7 +115,14 @@ class AdamW(Constructor):
 
 
 class SGDW(Constructor):
-    """Addons' SGDW, whose first argument is the decay."""
+    """Addons' SGDW, whose first argument is the decay.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.SGDW(1e-5, 0.1, momentum=0.9), "mse")
+
+    References:
+        - Loshchilov and Hutter 2017, Decoupled Weight Decay Regularization. arXiv:1711.05101
+    """
 
     _rule: ClassVar[type[Rule]] = SGDWRule
     _defaults = {"lazy": True}

@@ -14,19 +14,21 @@ from tf_optim._rules.lamb import LambRule
 
 @dataclasses.dataclass(frozen=True)
 class PublishedLambRule(LambRule):
-    """With Adam's corrected m and v:
+    """With Adam's bias-corrected m and v:
 
         u = m / (sqrt(v) + epsilon) + weight_decay * p
-        p -= lr * norm(p) / norm(u) * u       # the ratio is 1 if either norm is 0
+        p -= lr * norm(p) / norm(u) * u       # this trust ratio is 1 if either norm is 0
 
-    The state is `m` and `v`: 8 bytes per parameter.
+    The state is `m` and `v`: 8 bytes per parameter. A sparse gradient acts as if it were dense.
 
     Args:
         beta_1: The decay of the mean.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
-        exclude_from_layer_adaptation: Patterns of paths whose ratio is 1. If there are none, it
-            starts as a copy of `exclude_from_weight_decay`.
+        weight_decay: The decay inside u.
+        exclude_from_weight_decay: Patterns of paths that do not decay.
+        exclude_from_layer_adaptation: Patterns of paths whose trust ratio is 1. If there are none,
+            it starts as a copy of `exclude_from_weight_decay`.
     """
 
     pattern_settings = ("exclude_from_layer_adaptation",)
@@ -56,7 +58,16 @@ class _Unadapted(PublishedLambRule):
 
 
 class LAMB(Constructor):
-    """Addons' LAMB. Unlike `Lamb`, it has the decay inside the trust ratio."""
+    """Addons' LAMB. Unlike `Lamb`, it has the decay inside the trust ratio.
+
+    Examples:
+        >>> optimizer = tf_optim.addons.LAMB(weight_decay=0.01, exclude_from_weight_decay=["bias"])
+        >>> model.compile(optimizer, "mse")
+
+    References:
+        - You et al. 2019, Large Batch Optimization for Deep Learning: Training BERT in 76 minutes.
+          arXiv:1904.00962
+    """
 
     _rule: ClassVar[type[Rule]] = PublishedLambRule
 

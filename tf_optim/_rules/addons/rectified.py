@@ -15,7 +15,7 @@ _TINY = 1e-37  # about the least that float32 holds
 
 @dataclasses.dataclass(frozen=True)
 class RectifiedRule(adam.AddonsAdamRule):
-    """Adam that trusts v only once it has seen enough. With the corrected m and v, at update t:
+    """Adam that uses v only once its variance is small. With Adam's bias-corrected m and v:
 
         N = 2 / (1 - beta_2) - 1
         n = N - 2 * t * beta_2**t / (1 - beta_2**t)
@@ -23,18 +23,19 @@ class RectifiedRule(adam.AddonsAdamRule):
         u = r * m / (sqrt(v) + epsilon)         # but u = m while n < sma_threshold
         p -= lr * (u + weight_decay * p)
 
-    With a sparse gradient the moments of every row decay, but only the listed rows move.
+    With a sparse gradient the moments of every row decay, but only its own rows move.
     The state is `m` and `v`: 8 bytes per parameter.
 
     Args:
         beta_1: The decay of the mean.
         beta_2: The decay of the mean square.
         epsilon: Keeps the denominator from 0.
+        weight_decay: Decoupled weight decay, as above.
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
         sma_threshold: At least 4, below which r is not a real number.
-        total_steps: If positive, the LR rises from 0 and then falls linearly, until this update.
-        warmup_proportion: The share of `total_steps` in which it rises.
-        min_lr: The learning rate to which it falls.
+        total_steps: If positive, the learning rate warms up and decays linearly until this update.
+        warmup_proportion: The share of `total_steps` in which it warms up.
+        min_lr: The learning rate to which it decays.
     """
 
     title = "addons.RectifiedAdam"
@@ -88,7 +89,7 @@ class RectifiedRule(adam.AddonsAdamRule):
 
 @dataclasses.dataclass(frozen=True)
 class BeliefRule(RectifiedRule):
-    """RectifiedAdam, whose v follows the gradient's distance from its new mean:
+    """`RectifiedAdam`, whose v follows the gradient's distance from its new mean:
 
         v = beta_2 * v + (1 - beta_2) * (g - m)**2 + epsilon
 
@@ -98,12 +99,13 @@ class BeliefRule(RectifiedRule):
         beta_1: The decay of the mean.
         beta_2: The decay of v.
         epsilon: Is added to v, and again to its root.
+        weight_decay: Decoupled weight decay, times the learning rate.
         amsgrad: Divides by the root of `vhat`, the largest `v` so far.
         rectify: False divides by the root of v from the first update, with r = 1.
-        sma_threshold: As for `RectifiedAdam`, like the next three.
-        total_steps: If positive, the LR rises from 0 and then falls linearly, until this update.
-        warmup_proportion: The share of `total_steps` in which it rises.
-        min_lr: The learning rate to which it falls.
+        sma_threshold: As for `RectifiedAdam`.
+        total_steps: If positive, the learning rate warms up and decays linearly until this update.
+        warmup_proportion: The share of `total_steps` in which it warms up.
+        min_lr: The learning rate to which it decays.
     """
 
     title = "addons.AdaBelief"
@@ -125,7 +127,15 @@ class BeliefRule(RectifiedRule):
 
 
 class RectifiedAdam(Constructor):
-    """Addons' RectifiedAdam. Inside `Lookahead` it is known as Ranger."""
+    """Addons' RectifiedAdam. Inside `Lookahead` it is known as Ranger.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.RectifiedAdam(total_steps=10_000, min_lr=1e-5), "mse")
+
+    References:
+        - Liu et al. 2019, On the Variance of the Adaptive Learning Rate and Beyond.
+          arXiv:1908.03265
+    """
 
     _rule: ClassVar[type[Rule]] = RectifiedRule
 
@@ -148,7 +158,15 @@ class RectifiedAdam(Constructor):
 
 
 class AdaBelief(Constructor):
-    """Addons' AdaBelief."""
+    """Addons' AdaBelief.
+
+    Examples:
+        >>> model.compile(tf_optim.addons.AdaBelief(1e-3, rectify=False), "mse")
+
+    References:
+        - Zhuang et al. 2020, AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed
+          Gradients. arXiv:2010.07468
+    """
 
     _rule: ClassVar[type[Rule]] = BeliefRule
 

@@ -12,9 +12,13 @@ from tf_optim._rules.sgd import Plain
 
 @dataclasses.dataclass(frozen=True)
 class UnassignedRule(Rule):
-    """Each optimizer gives its layers their rule, LR, decay, state format and clipping. A global
-    norm there covers those layers alone. A variable in no set is not trained, with a warning, and
-    one in two sets is an error.
+    """Each optimizer gives its layers their rule, learning rate, weight decay, state format and
+    clipping. A global norm there covers those layers alone. Accumulation, skipping and the EMA are
+    options of the MultiOptimizer. A variable in no set is not trained, with a warning, and one in
+    two sets is an error.
+
+    It has no learning rate of its own: set that of an optimizer inside, or use `set_lr_scale`. It
+    warns if those have state from earlier steps, which only `from_keras` takes over.
 
     Args:
         optimizers_and_layers: Pairs of an optimizer and a layer, a model or a list of layers. A

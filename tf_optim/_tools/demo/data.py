@@ -25,6 +25,14 @@ def _windows(text: np.ndarray, starts: np.ndarray) -> Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
+    """A text as bytes, split for training and evaluation.
+
+    Args:
+        name: What the text is.
+        training: The bytes to train on.
+        held_out: The bytes to evaluate on.
+    """
+
     name: str
     training: np.ndarray
     held_out: np.ndarray
@@ -46,7 +54,11 @@ class Corpus:
 
 
 def load_corpus(path: pathlib.Path | None = None) -> Corpus:
-    """Splits a file, or by default Python's language reference. Raises ValueError if it cannot."""
+    """Splits a file, or by default Python's language reference. Raises ValueError if it cannot.
+
+    Args:
+        path: A text file.
+    """
     text = np.frombuffer(_python_reference() if path is None else _read(path), np.uint8)
     cut = len(text) - len(text) // _HELD_OUT_PARTS
     return Corpus(str(path or "Python's language reference"), text[:cut], text[cut:])

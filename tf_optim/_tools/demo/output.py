@@ -8,7 +8,11 @@ from collections.abc import Callable
 
 
 def prepare(parent: pathlib.Path) -> None:
-    """Raises ValueError now, before any training, if the results could not be written."""
+    """Raises ValueError now, before any training, if the results could not be written.
+
+    Args:
+        parent: The folder of the runs.
+    """
     try:
         parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=parent).close()
@@ -18,7 +22,12 @@ def prepare(parent: pathlib.Path) -> None:
 
 
 def write_run(parent: pathlib.Path, write: Callable[[pathlib.Path], object]) -> pathlib.Path:
-    """Lets `write` fill a folder, which appears as the first free `run_N` once it is whole."""
+    """Lets `write` fill a folder, which appears as the first free `run_N` once it is whole.
+
+    Args:
+        parent: The folder of the runs.
+        write: Is given the folder to fill.
+    """
     with tempfile.TemporaryDirectory(prefix=".unfinished_", dir=parent) as staging:
         folder = pathlib.Path(staging, "run")  # unlike `staging`, it has the usual permissions
         folder.mkdir()

@@ -20,7 +20,13 @@ Callback: Any = tf.keras.callbacks.Callback
 
 @dataclasses.dataclass
 class Curves:
-    """Losses in nats per byte. A training loss is the mean since the entry before it."""
+    """Losses in nats per byte. A training loss is the mean since the entry before it.
+
+    Args:
+        steps: The step of each entry.
+        training: The training losses.
+        held_out: The held-out losses.
+    """
 
     steps: list[int] = dataclasses.field(default_factory=list)
     training: list[float] = dataclasses.field(default_factory=list)
@@ -28,7 +34,13 @@ class Curves:
 
 
 def default_optimizer(steps: int, groups: Sequence[tf_optim.Group] = (), **options: Any) -> Any:
-    """AdamW with a warm-up and a cosine decay over `steps`, and an `lr_map`."""
+    """AdamW with a warm-up and a cosine decay over `steps`, and an `lr_map`.
+
+    Args:
+        steps: The length of the run.
+        groups: Further groups.
+        **options: Further arguments of `AdamW`.
+    """
     warmup = steps // 20
     rate = tf.keras.optimizers.schedules.CosineDecay(
         _PEAK_RATE / 10, steps - warmup, alpha=0.05, warmup_target=_PEAK_RATE, warmup_steps=warmup
@@ -96,7 +108,17 @@ def train(
     callbacks: Sequence[Any] = (),
     progress: bool = True,
 ) -> Curves:
-    """Runs `steps` batches. Raises ValueError if the loss stops being finite."""
+    """Runs `steps` batches. Raises ValueError if the loss stops being finite.
+
+    Args:
+        model: From `build_model`.
+        optimizer: The one to compile it with.
+        corpus: From `load_corpus`.
+        steps: The number of batches.
+        seed: Chooses the batches.
+        callbacks: Further callbacks for `fit`.
+        progress: Whether to show the progress.
+    """
     loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer=optimizer, loss=loss)
     monitor = _Monitor(steps, _held_out_loss(model, corpus), progress)

@@ -43,18 +43,33 @@ def find_learning_rate(
 
     Args:
         model: A compiled model.
-        x: As for `fit`, like `y`, `batch_size`, `sample_weight`, `class_weight` and `shuffle`.
-            Data that is too short is repeated, unless it is a generator.
+        x: As for `fit`. Data that is too short is repeated, unless it is a generator.
+        y: As for `fit`.
         start: The first learning rate.
         end: The last learning rate.
         steps: The number of updates from `start` to `end`, at least 17.
         optimizer: The one to test, if it is not `model.optimizer`, as in a GAN. It must be an
             attribute of the model or of a layer. The others train at their own learning rates.
         monitor: The key of the loss in the logs of the model's `train_step`.
+        batch_size: As for `fit`.
+        sample_weight: As for `fit`.
+        class_weight: As for `fit`.
+        shuffle: As for `fit`.
         verbose: Whether to show a progress bar, and the suggestion.
 
     Returns:
-        An object with `rates`, `losses`, `suggestion` and `plot(path)`.
+        An object with the `rates` and `losses` of the updates, `plot(path)`, which needs
+        Matplotlib, and `suggestion`. That is where the smoothed loss has made 80% of its first
+        fall, and at most a quarter of the learning rate at the bottom. It errs low, and is None if
+        the loss does not fall by more than its noise.
+
+    Examples:
+        >>> model.compile(tf_optim.AdamW(), "mse")
+        >>> found = tf_optim.find_learning_rate(model, x, y, verbose=False)
+        >>> model.compile(tf_optim.AdamW(found.suggestion or 1e-3), "mse")
+
+    References:
+        - Smith 2015, Cyclical Learning Rates for Training Neural Networks. arXiv:1506.01186
     """
     tested, everyone = _tested(model, optimizer)
     keras, steps = front_ends.keras_of(model), checks.integer("steps", steps, at_least=LEAST_POINTS)
