@@ -15,8 +15,24 @@ theme:
 
 hooks: [scripts/docs_links.py]
 
+extra_css: [api/style.css]
+
 plugins:
   - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [scripts/docs_api.py]
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
+            members: false  # a page lists those that it shows
+            merge_init_into_class: true
+            separate_signature: true  # which Ruff formats
+            line_length: 88
+            show_bases: false
+            show_root_heading: true
+            show_source: false
 
 markdown_extensions:
   - admonition
@@ -34,29 +50,45 @@ validation:
   anchors: warn
 
 nav:
-  - Home: index.md  # README.md, as scripts/docs_links.py adds it
+  - Getting started: index.md
+  - install.md
   - Guides:
-      - addons.md
-      - architecture.md
-      - benchmarks.md
-      - configs.md
-      - distribution.md
-      - extending.md
-      - fine-tuning.md
-      - gpu.md
-      - groups.md
-      - install.md
       - migrating.md
-      - mixed-precision.md
-      - optimizers.md
-      - precision.md
-      - quantization.md
-      - saving.md
+      - addons.md
+      - choosing.md
+      - fine-tuning.md
+      - memory.md
+      - ema.md
       - sparsity.md
-      - step.md
+      - custom-loops.md
+      - distribution.md
+      - troubleshooting.md
+  - Reference:
+      - options.md
+      - saving.md
+      - configs.md
+      - extending.md
+      - quantization.md
+      - other-libraries.md
+      - gpu.md
+      - benchmarks.md
       - time-to-loss.md
-      - training.md
   - API reference:
       - Overview: api/index.md
+      - api/optimizers.md
+      - api/optimizer.md
+      - api/groups.md
+      - api/callbacks.md
+      - api/schedules.md
+      - api/loaders.md
+      - api/addons.md
+      - api/constraints.md
+      - api/sparsity.md
+      - api/quantization.md
+      - api/distribute.md
+      - api/demo.md
+      - api/keras-versions.md
   - Project:
       - CHANGELOG.md
+      - CONTRIBUTING.md
+      - architecture.md
