@@ -1,7 +1,7 @@
 # AdamW for a model of bfloat16 weights: with their gradients and int8 state, 6 bytes per parameter.
 #
 # Call `keras.mixed_precision.set_global_policy("bfloat16")` before you build the model, and give
-# each BatchNormalization `dtype="mixed_bfloat16"`. docs/precision.md has the measurements.
+# each BatchNormalization `dtype="mixed_bfloat16"`. docs/benchmarks.md has the measurements.
 version: 1
 optimizer: AdamW
 

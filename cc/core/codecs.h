@@ -3,7 +3,7 @@
 // Every encoder rounds stochastically: it adds random bits below the last kept bit and truncates.
 // Rounding to nearest would lose any change under half a unit, so that a weight would not move
 // and a second moment could never fall. All of it is integer arithmetic, which vectorises on any
-// instruction set. docs/precision.md specifies the formats.
+// instruction set. docs/saving.md specifies the formats.
 #ifndef TF_OPTIM_CORE_CODECS_H_
 #define TF_OPTIM_CORE_CODECS_H_
 
