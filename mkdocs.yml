@@ -18,7 +18,8 @@ hooks: [scripts/docs_links.py]
 extra_css: [api/style.css]
 
 plugins:
-  - search
+  - search:
+      separator: '[\s\-.,:()=]+'  # so that "AdamW" finds `tf_optim.AdamW`
   - mkdocstrings:
       handlers:
         python:

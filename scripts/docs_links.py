@@ -1,7 +1,6 @@
 """A MkDocs hook that lets the pages link to files outside docs/, as they do in the repository.
 
-README.md becomes the home page. Any other file or directory that a page links to gets a page of
-its own, so the site needs no repository host.
+Each such file or directory gets a page of its own, so the site needs no repository host.
 """
 
 import pathlib
@@ -25,8 +24,8 @@ def _place(path: pathlib.Path) -> str:
     if path.is_relative_to(DOCS):
         return path.relative_to(DOCS).as_posix()
     name = path.relative_to(ROOT).as_posix()
-    if name == "README.md":
-        return "readme.md" if (DOCS / "index.md").exists() else "index.md"
+    if name == "README.md":  # which MkDocs would take for the home page
+        return "readme.md"
     return name if path.suffix == ".md" else f"source/{name.lstrip('.')}.md"
 
 
@@ -49,7 +48,7 @@ def _target(source: pathlib.Path, link: str | None) -> pathlib.Path | None:
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     _sources.clear()
-    pending = [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.rglob("*.md")]
+    pending = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *DOCS.rglob("*.md")]
     while pending:
         path = pending.pop()
         if (place := _place(path)) in _sources:
