@@ -34,7 +34,7 @@ DESCRIBE_TOOLS = """
 import torch
 from tf_optim_kernels import cuda
 tools = cuda.Toolchain(cuda.architecture(0))
-print("Emulated GPU" if cuda.emulated else torch.cuda.get_device_name(), end=", ")
+print("Simulated GPU" if cuda.emulated else torch.cuda.get_device_name(), end=", ")
 print(f"sm_{cuda.architecture(0)}, driver for CUDA {cuda.driver_version()}, NVRTC {tools.version},",
       f"tables of {tools.table_bytes} bytes, PyTorch {torch.__version__}")
 """
@@ -75,12 +75,12 @@ def build(folder: Path) -> None:
     subprocess.run(["g++", "-shared", *objects, "-ldl", "-o", str(module)], check=True)
 
 
-def emulate(folder: Path) -> None:
-    """Gives child processes the stand-ins for the driver and NVRTC."""
+def simulate(folder: Path) -> None:
+    """Gives child processes a simulated GPU, which runs kernels that are compiled for the host."""
     sys.path.insert(0, str(ROOT))
-    from tests.kernels.emulation import build as stand_ins
+    from tests.simulated_gpu.build import host
 
-    os.environ.update(stand_ins.build(folder, "-O1"), EMULATED_GENERAL="1")
+    os.environ.update(host(folder, "-O1"), SIMULATED_GPU_GENERAL="1")
 
 
 def commands_of(stage: str, other_nvrtcs: list[str]) -> Iterator[Command]:
@@ -128,9 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--nvrtc", nargs="+", default=[], help="other copies of libnvrtc to check")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="try this script on an emulation, with no GPU"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="try this script on a simulated GPU")
     args = parser.parse_args()
     folder = ROOT / "build" / ("gpu-dry-run" if args.dry_run else "gpu")
     if "build" in args.stages:
@@ -138,7 +136,7 @@ def main() -> None:
     paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     if args.dry_run:
-        emulate(folder / "emulation")
+        simulate(folder / "simulated")
     outcomes = []
     for stage in args.stages:
         if stage == "sanitize" and args.dry_run:

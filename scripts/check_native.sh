@@ -4,11 +4,13 @@
 #   scripts/check_native.sh [symbols] [vectors] [declarations] [spills] [memory] [threads]
 #
 # The default is all of them.
-# It needs g++, cmake and a `python` with pybind11, NumPy and pytest. `vectors` also needs tf_optim,
-# and `declarations` and `spills` the NVIDIA packages that .ci/run installs. Builds go to $BUILD.
+# It needs g++, cmake and a `python` with pybind11, NumPy, pytest and pytest-xdist. `vectors` also
+# needs tf_optim, and `declarations`, `spills` and `memory` the NVIDIA packages that .ci/run
+# installs. Builds go to $BUILD, and $JOBS processes work at once, by default one for each core.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 BUILD=${BUILD:-build/checks}
+JOBS=${JOBS:-$(nproc)}
 mkdir -p "$BUILD"
 
 # See Note [One namespace per target] in cc/core/target.h. Without optimisation nothing is inlined
@@ -53,28 +55,28 @@ sanitized() {
   python=$(python -c 'import sys; print(sys.executable)')
   cmake -S . -B "$folder" -DPython_EXECUTABLE="$python" -DCMAKE_CXX_COMPILER=g++ \
     -DCMAKE_CXX_FLAGS_RELEASE="$flags" -DTF_OPTIM_OPS=OFF -DTF_OPTIM_CUDA="$cuda" >/dev/null
-  cmake --build "$folder" -j "$(nproc)" >/dev/null
-  # The module is imported before pytest starts, which would find the ordinary build first. Python
-  # is not C++, so the sanitizer finds the C++ runtime only if that is loaded with it.
-  LD_PRELOAD="$(g++ -print-file-name="$runtime") $(g++ -print-file-name=libstdc++.so)" \
-    TF_OPTIM_TEST_SANITIZED=1 OPENBLAS_NUM_THREADS=1 "$python" -c '
-import sys
-sys.path.insert(0, sys.argv.pop(1))
-import pytest, tf_optim_kernels
-sys.exit(pytest.main(["-q", "--capture=sys", "--confcutdir=tests/kernels", *sys.argv[1:]]))
-' "$folder/lib" "$@"
+  cmake --build "$folder" -j "$JOBS" >/dev/null
+  # -P and the empty pythonpath keep a build in the checkout from hiding this one. Python is not
+  # C++, so the sanitizer finds the C++ runtime only if that is loaded with it.
+  local run=(
+    env PYTHONPATH="$(realpath "$folder/lib"):$PWD" TF_OPTIM_TEST_SANITIZED=1 OPENBLAS_NUM_THREADS=1
+    LD_PRELOAD="$(g++ -print-file-name="$runtime") $(g++ -print-file-name=libstdc++.so)" "$python" -P
+  )
+  [[ $("${run[@]}" -c 'import tf_optim_kernels as k; print(k.__file__)') == "$(realpath "$folder")"/* ]]
+  "${run[@]}" -m pytest -q --capture=sys --confcutdir=tests/kernels -opythonpath= "$@"
 }
 
-# An ordinary build's GPU path, on the stand-ins for the driver and NVRTC.
+# An ordinary build's GPU path, on a simulated GPU whose kernels are compiled for the host.
 check_memory() (
-  python tests/kernels/emulation/build.py "$BUILD/emulation" "${SANITIZER_FLAGS[@]}" \
-    -fsanitize=address,undefined >"$BUILD/emulation.txt"
-  while read -r setting; do export "${setting?}"; done <"$BUILD/emulation.txt"
-  export ASAN_OPTIONS=detect_leaks=0 TF_OPTIM_TEST_EMULATED=1
-  EMULATED_GENERAL=1 sanitized memory address,undefined libasan.so ON \
+  local exports workers=(-n "$JOBS" --dist=worksteal --max-worker-restart=0)
+  exports=$(python -m tests.simulated_gpu.build host "$BUILD/simulated" "${SANITIZER_FLAGS[@]}" \
+    -fsanitize=address,undefined)
+  eval "$exports"
+  export ASAN_OPTIONS=detect_leaks=0
+  SIMULATED_GPU_GENERAL=1 sanitized memory address,undefined libasan.so ON "${workers[@]}" \
     tests/kernels/test_{blocks,cpu,gpu,plan_words,quantize,scalars}.py
-  python tests/kernels/emulation/build.py "$BUILD/emulation" -Og >/dev/null
-  sanitized memory address,undefined libasan.so ON tests/kernels/test_specialised.py
+  python -m tests.simulated_gpu.build host "$BUILD/simulated" -Og >/dev/null
+  sanitized memory address,undefined libasan.so ON "${workers[@]}" tests/kernels/test_specialised.py
 )
 
 check_threads() {

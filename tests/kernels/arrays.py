@@ -14,7 +14,7 @@ SKIP, ACCUMULATE, UPDATE = range(3)
 SQUARES, OVERFLOWS, CLIPPED_SQUARES = range(3)
 SUM_COUNT = 6
 GUARD_BYTE = 0xA5
-NO_GPU = "there is no emulation, and no GPU that PyTorch can use"
+NO_GPU = "there is no simulated GPU, and no real one that PyTorch can use"
 
 
 def encode(values, dtype):
@@ -107,7 +107,7 @@ class Served:
 
 
 class Gpu:
-    """The CUDA kernels, real or emulated. Every array lies between guards that must not change."""
+    """The CUDA kernels, real or simulated. Every array lies between guards that must not change."""
 
     # Under a sanitizer there are no guards, so that it also sees a stray read.
     GUARD = 0 if os.environ.get("TF_OPTIM_TEST_SANITIZED") else 256
@@ -115,8 +115,8 @@ class Gpu:
     @staticmethod
     def available():
         found = hasattr(tf_optim_kernels, "cuda") and tf_optim_kernels.cuda.device_count() > 0
-        if os.environ.get("TF_OPTIM_TEST_EMULATED"):
-            assert found and tf_optim_kernels.cuda.emulated, "the stand-in driver did not load"
+        if os.environ.get("TF_OPTIM_TEST_SIMULATED"):
+            assert found and tf_optim_kernels.cuda.emulated, "the simulated driver did not load"
         if not found or tf_optim_kernels.cuda.emulated:
             return found
         # PyTorch holds the arrays on a real GPU.

@@ -43,7 +43,7 @@ def _oracle_for(case):
     return oracle
 
 
-def _assert_close(actual, expected, label):
+def assert_close(actual, expected, label):
     """Within float32 rounding of the array's largest element, since results can cancel."""
     scale = np.abs(expected).max(initial=0.0)
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5 * scale, err_msg=label)
@@ -60,17 +60,17 @@ def against_oracle(device, case):
         applied = device.run("apply", call)
         oracle.apply(gradients)
         for sums in (measured, applied) if action == arrays.UPDATE else ():
-            _assert_close(np.sqrt(sums[:, arrays.SQUARES].sum()), oracle.grad_norm, case.plan)
+            assert_close(np.sqrt(sums[:, arrays.SQUARES].sum()), oracle.grad_norm, case.plan)
     for variable, parameter in zip(case.variables, oracle.parameters, strict=True):
         label = f"{variable.line()}, shape {variable.shape}"
-        _assert_close(variable.weights, parameter.weights, f"weights of {label}")
+        assert_close(variable.weights, parameter.weights, f"weights of {label}")
         if case.averages:
-            _assert_close(variable.average, parameter.average, f"average of {label}")
+            assert_close(variable.average, parameter.average, f"average of {label}")
         for name in filter(None, variable.slots) if variable.weights.size else ():
             actual, expected = variable.slots[name], parameter.slots[name]
             if actual.ndim < expected.ndim:  # row-wise
                 expected = expected.reshape(len(expected), -1)[:, 0]
-            _assert_close(actual, expected, f"{name} of {label}")
+            assert_close(actual, expected, f"{name} of {label}")
 
 
 def _calls(case):
@@ -150,12 +150,12 @@ def gpu_against_cpu(rule, seed, **options):
             for sums in (actual, expected):
                 sums[:, arrays.OVERFLOWS] = sums[:, arrays.OVERFLOWS] > 0
             for row, reference in zip(actual, expected, strict=True):
-                _assert_close(row, reference, f"sums of {phase}:\n{case.plan}")
+                assert_close(row, reference, f"sums of {phase}:\n{case.plan}")
         if exact:
             assert_same_bits(own.state, call.state, case.plan)
         else:
             for actual, expected in zip(own.state, call.state, strict=True):
-                _assert_close(actual, expected, case.plan)
+                assert_close(actual, expected, case.plan)
 
 
 def call_with_ids(words, ids, order, rows=40, width=70):
@@ -177,7 +177,7 @@ def gpu_adds_repeats(dtype, width, words=""):
     call = arrays.Call(plan, [np.zeros((7, width), np.float32)], inputs, settings)
     own = call.copy()
     for phase in ("measure", "apply"):
-        _assert_close(arrays.Gpu().run(phase, own), arrays.Cpu().run(phase, call), plan)
+        assert_close(arrays.Gpu().run(phase, own), arrays.Cpu().run(phase, call), plan)
     assert_same_bits(own.state, call.state, plan)
 
 

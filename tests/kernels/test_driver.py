@@ -1,7 +1,7 @@
 """The code that finds the driver and NVRTC, and caches, loads and launches kernels.
 
-It runs on the stand-ins of tests/kernels/emulation. Libraries are loaded once in a process, so each
-scenario has a process of its own.
+It runs on tests/simulated_gpu, with the stand-in for NVRTC. Libraries are loaded once in a process,
+so each scenario has a process of its own.
 """
 
 import concurrent.futures
@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import tf_optim_kernels
 
-from tests.kernels.emulation import build
+from tests.simulated_gpu import build
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(tf_optim_kernels, "cuda"), reason="built without CUDA"),
@@ -23,20 +23,15 @@ pytestmark = [
 ]
 
 PRELUDE = """
-import concurrent.futures, ctypes, os
+import concurrent.futures, os
 import numpy as np
 from tf_optim_kernels import cuda
 from tests.kernels import arrays
+from tests.simulated_gpu import controls
 
 cuda.search_for_nvrtc(os.environ["PACKAGES"].split(":"), int(os.environ.get("MAJOR", 0)))
 
-def driver():
-    library = ctypes.CDLL("libcuda.so.1")
-    library.emulated_stream.restype = ctypes.c_size_t
-    return library
-
-def calls(name):
-    return driver().emulated_calls(name.encode())
+calls = controls.count
 
 def operands(count=1):
     plan = "\\n".join([f"v2 variables={count}", *(f"sgd id={k}" for k in range(count))])
@@ -69,7 +64,7 @@ def can_load(name):
 
 @pytest.fixture(scope="module")
 def stand_ins(tmp_path_factory):
-    return build.build(tmp_path_factory.mktemp("emulation"))
+    return build.host(tmp_path_factory.mktemp("simulated_gpu"))
 
 
 @pytest.fixture
@@ -106,14 +101,16 @@ def test_importing_starts_no_driver_and_a_second_step_loads_nothing(run):
         print(calls("cuInit"))
         step(), step()
         print(calls("cuModuleLoadData"), calls("cuMemAlloc_v2"), calls("cuMemFree_v2"))
-        print(driver().emulated_context_depth(), cuda.emulated)
+        print(controls.context_depth(), cuda.emulated)
     """
     assert run(script).split() == ["0", "2", "2", "2", "0", "True"]
 
 
 @pytest.mark.parametrize(("version", "launches"), [("12010", "2"), ("12000", "4")])
 def test_gpt2s_tensors_take_one_launch_and_one_for_their_sums(run, version, launches):
-    assert run('step(148); print(calls("cuLaunchKernel"))', EMULATED_DRIVER=version) == launches
+    assert (
+        run('step(148); print(calls("cuLaunchKernel"))', SIMULATED_GPU_DRIVER=version) == launches
+    )
 
 
 def test_threads_and_gpus_share_images_but_not_contexts(run, tmp_path):
@@ -121,17 +118,17 @@ def test_threads_and_gpus_share_images_but_not_contexts(run, tmp_path):
         cuda.device_count()
         bound = []
         for gpu in (0, 1, 2) * 4:
-            os.environ["EMULATED_OWNER"] = str(gpu)
-            bound.append(bind(stream=driver().emulated_stream(gpu) if len(bound) > 5 else 0))
+            controls.set_owner(gpu)
+            bound.append(bind(stream=controls.new_stream(gpu) if len(bound) > 5 else 0))
         def work(pair):
             for _ in range(5):
                 pair[0].enqueue()
-            return driver().emulated_context_depth()
+            return controls.context_depth()
         assert not any(concurrent.futures.ThreadPoolExecutor(4).map(work, bound))
         assert all((weights[0] == -5).all() for _, weights in bound)
         print(calls("cuModuleLoadData"))
     """
-    assert run(script, EMULATED_GPUS="90 80 90") == "6"
+    assert run(script, SIMULATED_GPU_ARCHITECTURES="90 80 90") == "6"
     assert len(list((tmp_path / "cache").iterdir())) == 4
 
 
@@ -144,19 +141,17 @@ def test_threads_that_start_together_load_a_kernel_once(run):
 
 
 def test_kernels_are_loaded_again_after_a_reset(run):
-    assert (
-        run('step(); driver().emulated_reset(0); step(); print(calls("cuModuleLoadData"))') == "4"
-    )
+    assert run('step(); controls.reset(0); step(); print(calls("cuModuleLoadData"))') == "4"
 
 
 def test_host_memory_and_another_gpus_stream_are_refused(run):
     script = """
         cuda.device_count()
-        print(failure(lambda: step(stream=driver().emulated_stream(1))))
-        os.environ["EMULATED_OWNER"] = "-1"
+        print(failure(lambda: step(stream=controls.new_stream(1))))
+        controls.set_owner(-1)
         print(failure())
     """
-    stream, memory = run(script, EMULATED_GPUS="90 90").splitlines()
+    stream, memory = run(script, SIMULATED_GPU_ARCHITECTURES="90 90").splitlines()
     assert "stream does not belong to the GPU" in stream
     assert "not in GPU memory" in memory
 
@@ -171,9 +166,9 @@ def test_no_driver(run):
 @pytest.mark.parametrize(
     ("variables", "parts"),
     [
-        ({"EMULATED_DRIVER": "11080"}, ["supports CUDA 11.8", "need 12.0", "525 or newer"]),
-        ({"EMULATED_GPUS": "none"}, ["could not start: no CUDA-capable device"]),
-        ({"EMULATED_GPUS": "60"}, ["need sm_70", "got sm_60"]),
+        ({"SIMULATED_GPU_DRIVER": "11080"}, ["supports CUDA 11.8", "need 12.0", "525 or newer"]),
+        ({"SIMULATED_GPU_ARCHITECTURES": "none"}, ["could not start: no CUDA-capable device"]),
+        ({"SIMULATED_GPU_ARCHITECTURES": "60"}, ["need sm_70", "got sm_60"]),
         (
             {"TF_OPTIM_NVRTC": "/absent/libnvrtc.so"},
             ["no usable NVRTC", "CUDA 12.8", "/absent/", "pip install nvidia-cuda-nvrtc-cu12"],
@@ -189,22 +184,23 @@ def test_an_unusable_machine_is_explained(run, variables, parts):
 
 
 @pytest.mark.parametrize(
-    ("failure", "parts"),
+    ("function", "error", "parts"),
     [
-        ("cuMemAlloc_v2 2", ["allocate memory: out of memory"]),
-        ("cuModuleLoadData 2", ["out of memory", "TF_FORCE_GPU_ALLOW_GROWTH"]),
-        ("cuModuleLoadData 200", ["error 200", "NVRTC 12.5", "CUDA 12.8", "Update the driver"]),
-        ("cuLaunchKernel 2", ["launch a tf_optim kernel: out of memory"]),
+        ("cuMemAlloc_v2", 2, ["allocate memory: out of memory"]),
+        ("cuModuleLoadData", 2, ["out of memory", "TF_FORCE_GPU_ALLOW_GROWTH"]),
+        ("cuModuleLoadData", 200, ["error 200", "NVRTC 12.5", "CUDA 12.8", "Update the driver"]),
+        ("cuLaunchKernel", 2, ["launch a tf_optim kernel: out of memory"]),
     ],
 )
-def test_a_refused_call_is_explained_and_can_be_tried_again(run, failure, parts):
-    script = """
+def test_a_refused_call_is_explained_and_can_be_tried_again(run, function, error, parts):
+    script = f"""
+        controls.fail("{function}", {error})
         print(failure())
-        del os.environ["EMULATED_FAILURE"]
+        controls.fail("{function}", 0)
         step()
-        assert driver().emulated_context_depth() == 0
+        assert controls.context_depth() == 0
     """
-    message = run(script, EMULATED_FAILURE=failure)
+    message = run(script)
     assert [part for part in parts if part not in message] == [], message
 
 
@@ -227,7 +223,11 @@ def test_the_choice_of_nvrtc(run, package, gpu, driver, major, expected):
     if can_load("libnvrtc.so.12") or any(Path("/usr/local/cuda/lib64").glob("libnvrtc.so.1?")):
         pytest.skip("this machine's own NVRTC would compete")
     script = f"t = cuda.Toolchain({gpu}); step(); print(t.version, t.architecture, t.ptx)"
-    machine = {"EMULATED_GPUS": str(gpu), "EMULATED_DRIVER": str(driver), "MAJOR": str(major)}
+    machine = {
+        "SIMULATED_GPU_ARCHITECTURES": str(gpu),
+        "SIMULATED_GPU_DRIVER": str(driver),
+        "MAJOR": str(major),
+    }
     assert run(script, **variables, **machine) == expected
 
 
@@ -238,7 +238,7 @@ def test_the_choice_of_nvrtc(run, package, gpu, driver, major, expected):
 def test_an_nvrtc_that_does_not_fit_is_named(run, package, tmp_path, description, gpu, finding):
     package(description)
     [path] = tmp_path.rglob("libnvrtc.so.*")
-    message = run("print(failure())", TF_OPTIM_NVRTC=str(path), EMULATED_GPUS=gpu)
+    message = run("print(failure())", TF_OPTIM_NVRTC=str(path), SIMULATED_GPU_ARCHITECTURES=gpu)
     version = ".".join(description.split()[:2])
     assert f"NVRTC {version} at {path}" in message and finding in message and "CUDA 12.8" in message
 
@@ -262,12 +262,16 @@ class TestCache:
             for program in cuda.programs(*operands()) + cuda.common_programs()[:1]:
                 program.compile(cuda.Toolchain(90))
         """
-        run(fill, EMULATED_GPUS="none")
+        run(fill, SIMULATED_GPU_ARCHITECTURES="none")
         assert run('step(); print("stepped")', PATH="") == "stepped"  # nothing could compile
 
     def test_the_key_holds_the_architecture_and_the_compiler(self, compile_, package):
         first = compile_()
-        others = [compile_(80), compile_(**package("12 6 90")), compile_(EMULATED_DRIVER="12000")]
+        others = [
+            compile_(80),
+            compile_(**package("12 6 90")),
+            compile_(SIMULATED_GPU_DRIVER="12000"),
+        ]
         assert [found for found, _ in (first, *others)] == [False] * 4
         assert compile_() == (True, first[1])
 

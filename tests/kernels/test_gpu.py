@@ -1,4 +1,4 @@
-"""These run on a GPU, or on the emulation that scripts/check_native.sh builds."""
+"""These run on a GPU, or on the simulated one that scripts/check_native.sh builds."""
 
 import concurrent.futures
 
@@ -102,7 +102,7 @@ class TestDlpack:
 
     def test_a_call_waits_for_earlier_work_on_its_stream(self, make, bind):
         if tf_optim_kernels.cuda.emulated:
-            pytest.skip("PyTorch has no streams on the emulation")
+            pytest.skip("PyTorch has no streams on a simulated GPU")
         torch = pytest.importorskip("torch")
         stream = torch.cuda.Stream()
         weights, gradient = make([8, 8], "float32"), make([1, 2], "float32")

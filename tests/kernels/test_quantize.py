@@ -1,4 +1,4 @@
-"""The rounding to simulated formats, on each instruction set and on a real or emulated GPU."""
+"""The rounding to simulated formats, on each instruction set and on a real or simulated GPU."""
 
 import types
 

@@ -1,4 +1,4 @@
-"""Scalar programs, on the CPU and on a real or emulated GPU."""
+"""Scalar programs, on the CPU and on a real or simulated GPU."""
 
 import numpy as np
 import pytest

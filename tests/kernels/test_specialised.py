@@ -1,6 +1,6 @@
-"""The very source that NVRTC gets, with its signature as constants, on a GPU or the emulation.
+"""The very source that NVRTC gets, with its signature as constants, on a real or simulated GPU.
 
-The emulation compiles each of these kernels, so there are few. test_gpu.py has the breadth.
+Each of these kernels must be compiled, so there are few. test_gpu.py has the breadth.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 // A stand-in for NVRTC. It hands the source and headers that it is given to compile.sh, which
-// builds them for the emulated grid. The file nvrtc.txt beside it holds its version, and then the
-// architectures that it knows: "12 5 70 80 90".
+// builds them for the fibers of grid.cc. The file nvrtc.txt beside it holds its version, and then
+// the architectures that it knows: "12 5 70 80 90".
 //
 // An image is text: "sm" or "compute", the architecture and this version; on the next line the
 // library that holds the kernel; and on the last the bytes of a general kernel's signature.
@@ -84,7 +84,7 @@ int nvrtcGetSupportedArchs(int* architectures) {
 
 int nvrtcCreateProgram(_nvrtcProgram** program, const char* source, const char*, int count,
                        const char* const* headers, const char* const* names) {
-  std::string pattern = EMULATION_FOLDER "/program-XXXXXX";
+  std::string pattern = BUILD_FOLDER "/program-XXXXXX";
   const fs::path folder = mkdtemp(pattern.data());
   std::ofstream(folder / "main.cc") << source;
   for (int k = 0; k < count; ++k) {

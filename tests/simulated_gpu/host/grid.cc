@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "cc/cpu/parallel.h"
-#include "tests/kernels/emulation/device.h"
+#include "tests/simulated_gpu/host/device.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -25,7 +25,7 @@
 
 dim3 threadIdx, blockIdx;
 
-namespace emulation {
+namespace fibers {
 
 uint8_t signature[256];
 
@@ -140,7 +140,7 @@ const uint64_t* Meet(Collective collective, unsigned mask, uint64_t value) {
   Thread& self = threads[threadIdx.x];
   self.offered = value;
   self.waits_at = collective;
-  // Only whole warps are emulated. With any other mask, the launch fails.
+  // Only whole warps are simulated. With any other mask, the launch fails.
   if (mask != ~0u) self.waits_at.reset();
   Switch(self, scheduler);
   return exchanged + threadIdx.x / kWarpSize * kWarpSize;
@@ -163,4 +163,4 @@ bool RunGrid(dim3 grid, dim3 block, Kernel kernel, const void* argument) {
   return converged;
 }
 
-}  // namespace emulation
+}  // namespace fibers

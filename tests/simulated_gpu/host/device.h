@@ -1,6 +1,6 @@
 // What NVRTC declares for the files of cc/cuda/kernels, on the host. grid.cc runs the threads.
-#ifndef TF_OPTIM_TESTS_KERNELS_EMULATION_DEVICE_H_
-#define TF_OPTIM_TESTS_KERNELS_EMULATION_DEVICE_H_
+#ifndef TF_OPTIM_TESTS_SIMULATED_GPU_HOST_DEVICE_H_
+#define TF_OPTIM_TESTS_SIMULATED_GPU_HOST_DEVICE_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -18,7 +18,7 @@ struct dim3 {
 
 extern dim3 threadIdx, blockIdx;
 
-namespace emulation {
+namespace fibers {
 
 using Kernel = void (*)(const void* argument);
 
@@ -27,7 +27,7 @@ constexpr size_t ArgumentBytes(void (*)(const Argument&)) {
   return sizeof(Argument);
 }
 
-// What a general kernel reads in place of the constants of a specialised one. See nvrtc.cc.
+// What a general kernel reads in place of the constants of a specialised one. See compile.sh.
 extern uint8_t signature[256];
 
 enum class Collective { kBlockBarrier, kWarpBarrier, kShuffle, kVote };
@@ -44,22 +44,22 @@ struct alignas(4 * sizeof(T)) Vector4 {
   T x, y, z, w;
 };
 
-}  // namespace emulation
+}  // namespace fibers
 
-using float4 = emulation::Vector4<float>;
-using ushort4 = emulation::Vector4<uint16_t>;
-using uchar4 = emulation::Vector4<uint8_t>;
+using float4 = fibers::Vector4<float>;
+using ushort4 = fibers::Vector4<uint16_t>;
+using uchar4 = fibers::Vector4<uint8_t>;
 
 template <class T>
 void __stwb(T* target, T value) {
   *target = value;
 }
 
-inline void __syncthreads() { Meet(emulation::Collective::kBlockBarrier, ~0u, 0); }
-inline void __syncwarp(unsigned mask) { Meet(emulation::Collective::kWarpBarrier, mask, 0); }
+inline void __syncthreads() { Meet(fibers::Collective::kBlockBarrier, ~0u, 0); }
+inline void __syncwarp(unsigned mask) { Meet(fibers::Collective::kWarpBarrier, mask, 0); }
 
 inline int __any_sync(unsigned mask, int predicate) {
-  const uint64_t* votes = Meet(emulation::Collective::kVote, mask, predicate != 0);
+  const uint64_t* votes = Meet(fibers::Collective::kVote, mask, predicate != 0);
   uint64_t any = 0;
   for (int lane = 0; lane < 32; ++lane) any |= votes[lane];
   return static_cast<int>(any);
@@ -69,7 +69,7 @@ template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  const uint64_t* lanes = Meet(emulation::Collective::kShuffle, mask, bits);
+  const uint64_t* lanes = Meet(fibers::Collective::kShuffle, mask, bits);
   std::memcpy(&value, &lanes[lane], sizeof value);
   return value;
 }
@@ -79,4 +79,4 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ distance);
 }
 
-#endif  // TF_OPTIM_TESTS_KERNELS_EMULATION_DEVICE_H_
+#endif  // TF_OPTIM_TESTS_SIMULATED_GPU_HOST_DEVICE_H_
