@@ -1,5 +1,5 @@
-# The op library, as CMake builds it. cmake/ gives the reasons for the flags.
-load("@tensorflow//:info.bzl", "HAS_XLA", "VERSION")
+# The op library, as CMake builds it, but with the core inside. cmake/ gives the reasons for the flags.
+load("@tensorflow//:info.bzl", "VERSION")
 
 COPTS = [
     "-fvisibility=hidden",
@@ -93,19 +93,20 @@ cc_library(
 
 cc_binary(
     name = "libtf_optim_ops.so",
-    srcs = glob(["cc/ops/*.cc"] + (["cc/ops/xla/*.cc"] if HAS_XLA else [])),
+    srcs = glob(["cc/api/*.cc", "cc/ops/*.cc"]),
+    local_defines = ["TF_OPTIM_TENSORFLOW_MINOR=" + VERSION.split(".")[1]],
     copts = COPTS + ["-Wno-deprecated-declarations", "-Wno-sign-compare"],
     linkopts = ["-Wl,--exclude-libs,ALL"],
     linkshared = True,
     deps = [":core", ":muon"] + select({":without_cuda": [], "//conditions:default": [":cuda"]}) +
-           ["@tensorflow//:xla" if HAS_XLA else "@tensorflow//:framework"],
+           ["@tensorflow//:framework"],
 )
 
 genrule(
     name = "build_info",
     outs = ["build_info.json"],
     cmd = select({
-        setting: "echo '%s' > $@" % json.encode({"tensorflow": VERSION, "cuda": cuda, "xla": HAS_XLA})
+        setting: "echo '%s' > $@" % json.encode({"shims": {VERSION: "libtf_optim_ops.so"}, "cuda": cuda})
         for setting, cuda in [(":without_cuda", False), ("//conditions:default", True)]
     }),
 )

@@ -13,12 +13,12 @@ export TF_OPTIM_CUDA
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check install --quiet
-LIBRARY := tf_optim/_backends/native/libtf_optim_ops.so
+LIBRARY := tf_optim/_backends/native/libtf_optim_core.so
 CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc')
 # Named for the settings, so that a change of settings sets up again.
 SETTINGS := $(VENV)/settings-$(subst [,-,$(subst ],,$(TENSORFLOW)))-$(TF_VERSION)-$(TF_OPTIM_CUDA)
 
-.PHONY: build demo test test-all bench lint format clean
+.PHONY: build demo test test-all bench wheel lint format clean
 
 build: $(LIBRARY)
 
@@ -35,6 +35,13 @@ test-all: build
 bench: build
 	$(BIN)/tf-optim bench $(ARGS)
 
+# It has a small environment of its own, with no TensorFlow.
+wheel:
+	test -x build/wheel/venv/bin/pip || $(PYTHON) -m venv build/wheel/venv
+	build/wheel/venv/bin/python -m pip --disable-pip-version-check install --quiet \
+		auditwheel cmake ninja 'setuptools>=70.1'
+	PATH="$(CURDIR)/build/wheel/venv/bin:$$PATH" python -m build_support.wheel $(ARGS)
+
 lint: | $(BIN)/ruff
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -50,7 +57,7 @@ format: | $(BIN)/ruff
 
 clean:
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache
-	rm -f $(LIBRARY) tf_optim/_backends/native/build_info.json tf_optim_kernels.*.so
+	rm -f $(dir $(LIBRARY))*.so tf_optim/_backends/native/build_info.json tf_optim_kernels.*.so
 
 $(SETTINGS):
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

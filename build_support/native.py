@@ -8,17 +8,17 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from collections.abc import Sequence
 
 from build_support import target
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 # The same for every build, so that the next one is incremental.
 BUILD = ROOT / "build" / f"native-{sysconfig.get_config_var('SOABI')}"
-OUTPUT = BUILD / "lib"
-RECORD = "tf_optim/_backends/native/build_info.json"
-LIBRARY = "tf_optim/_backends/native/libtf_optim_ops.so"
+FOLDER = "tf_optim/_backends/native"
+RECORD = f"{FOLDER}/build_info.json"
+CORE = f"{FOLDER}/libtf_optim_core.so"
 MODULE = f"tf_optim_kernels{sysconfig.get_config_var('EXT_SUFFIX')}"
-PRODUCTS = (LIBRARY, MODULE, RECORD)
 _SWITCH_VALUES = {"1": "ON", "TRUE": "ON", "0": "OFF", "FALSE": "OFF"}
 
 
@@ -90,28 +90,60 @@ def _pybind11_folder() -> pathlib.Path:
     return copy / "share" / "cmake" / "pybind11"
 
 
-def _compile(tensorflow: target.TensorFlow, cuda: str) -> None:
+def _shim(tensorflow: target.TensorFlow) -> str:
+    return "libtf_optim_ops_{}_{}.so".format(*tensorflow.release)
+
+
+def products_in(folder: pathlib.Path) -> list[str]:
+    found = [*folder.glob(f"{FOLDER}/*.so"), folder / MODULE, folder / RECORD]
+    return [str(path.relative_to(folder)) for path in found if path.exists()]
+
+
+def compile_for(
+    tensorflows: Sequence[target.TensorFlow], build: pathlib.Path, **settings: object
+) -> None:
+    """Leaves the libraries under `build`/lib. `settings` are CMake's."""
     # The cache remembers compilers and temporary paths. The objects outlive it.
-    (BUILD / "CMakeCache.txt").unlink(missing_ok=True)
-    settings = {
-        "Python_EXECUTABLE": sys.executable,
-        "pybind11_DIR": _pybind11_folder(),
-        "TF_OPTIM_CUDA": cuda,
-        "TF_OPTIM_OUTPUT_DIR": OUTPUT,
-        "TF_OPTIM_TENSORFLOW_DIR": tensorflow.folder,
-        "TF_OPTIM_TENSORFLOW_VERSION": tensorflow.version,
-    }
+    (build / "CMakeCache.txt").unlink(missing_ok=True)
+    settings["TF_OPTIM_TENSORFLOWS"] = ";".join(f"{t.version}={t.folder}" for t in tensorflows)
     definitions = [f"-D{name}={value}" for name, value in settings.items()]
-    _run("cmake", "-G", "Ninja", "-S", str(ROOT), "-B", str(BUILD), *definitions)
-    _run("cmake", "--build", str(BUILD))
+    _run("cmake", "-G", "Ninja", "-S", str(ROOT), "-B", str(build), *definitions)
+    _run("cmake", "--build", str(build))
 
 
-def _compile_what_compiles(cuda: str) -> dict[str, object]:
-    """Returns the build's record."""
+def record_of(tensorflows: Sequence[target.TensorFlow], has_cuda: bool) -> dict[str, object]:
+    """What Python checks before it loads a library."""
+    return {"shims": {each.version: _shim(each) for each in tensorflows}, "cuda": has_cuda}
+
+
+def libraries_of(tensorflows: Sequence[target.TensorFlow]) -> list[str]:
+    return [CORE, *(f"{FOLDER}/{_shim(each)}" for each in tensorflows)]
+
+
+def install(
+    record: dict[str, object], libraries: list[str], build: pathlib.Path, folder: pathlib.Path
+) -> None:
+    """Replaces the products under `folder`."""
+    (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+    for name in products_in(folder):
+        # Writing over a library would crash a process that has it loaded.
+        (folder / name).unlink()
+    for name in libraries:
+        shutil.copy(build / "lib" / name, folder / name)
+    (folder / RECORD).write_text(json.dumps(record) + "\n")
+
+
+def _compile(tensorflow: target.TensorFlow, cuda: str) -> None:
+    python = {"Python_EXECUTABLE": sys.executable, "pybind11_DIR": _pybind11_folder()}
+    compile_for([tensorflow], BUILD, TF_OPTIM_CUDA=cuda, **python)
+
+
+def _compile_what_compiles(cuda: str) -> tuple[dict[str, object], list[str]]:
+    """Returns the build's record and its libraries."""
     tensorflow = target.find()
     if tensorflow is None:
         raise BuildError(f"{target.requirement(None)} was not installed")
-    notes = {}
+    record = record_of([tensorflow], cuda != "OFF")
     try:
         _compile(tensorflow, cuda)
     except BuildError as error:
@@ -119,28 +151,20 @@ def _compile_what_compiles(cuda: str) -> dict[str, object]:
             raise
         print("tf_optim: trying again without CUDA.", flush=True)
         _compile(tensorflow, "OFF")
-        notes["cuda_failure"] = str(error)
-    return json.loads((OUTPUT / RECORD).read_text()) | notes
+        record |= {"cuda": False, "cuda_failure": str(error)}
+    return record, [MODULE, *libraries_of([tensorflow])]
 
 
 def build_into(folder: pathlib.Path) -> None:
-    """Replaces the `PRODUCTS` under `folder`. After a failure, only the record is there."""
+    """Builds for the environment's TensorFlow. After a failure, only the record is in `folder`."""
     cuda = _switch("TF_OPTIM_CUDA", "AUTO", "ON", "OFF")
     required = _switch("TF_OPTIM_REQUIRE_NATIVE", "OFF", "ON") == "ON" or cuda == "ON"
     try:
-        record = _compile_what_compiles(cuda)
+        record, libraries = _compile_what_compiles(cuda)
     except BuildError as error:
         message = f"tf_optim: the op library was not built: {error}."
         if required:
             raise SystemExit(message) from error
         print(message, "Installing the portable backend alone.", file=sys.stderr)
-        record = {"failure": str(error)}
-
-    (folder / RECORD).parent.mkdir(parents=True, exist_ok=True)
-    for name in PRODUCTS:
-        # Writing over a library would crash a process that has it loaded.
-        (folder / name).unlink(missing_ok=True)
-    if "failure" not in record:
-        for name in (LIBRARY, MODULE):
-            shutil.copy(OUTPUT / name, folder / name)
-    (folder / RECORD).write_text(json.dumps(record) + "\n")
+        record, libraries = {"failure": str(error)}, []
+    install(record, libraries, BUILD, folder)

@@ -1,12 +1,10 @@
-# Adds the GPU path to tf_optim_core, and sets TF_OPTIM_HAS_CUDA. It is plain C++, which compiles the
-# kernels at run time, so it needs nothing of CUDA here.
+# Adds the GPU path to tf_optim_core. It is plain C++, which compiles the kernels at run time, so
+# it needs nothing of CUDA here.
 if(TF_OPTIM_CUDA STREQUAL "OFF")
-  set(TF_OPTIM_HAS_CUDA false)
   return()
 elseif(NOT TF_OPTIM_CUDA MATCHES "^(AUTO|ON)$")
   message(FATAL_ERROR "TF_OPTIM_CUDA must be AUTO, ON or OFF, got '${TF_OPTIM_CUDA}'")
 endif()
-set(TF_OPTIM_HAS_CUDA true)
 
 file(GLOB_RECURSE embedded CONFIGURE_DEPENDS cc/core/*.h cc/cuda/kernels/*.h)
 add_custom_command(OUTPUT embedded_sources.cc
@@ -15,5 +13,5 @@ add_custom_command(OUTPUT embedded_sources.cc
   WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" VERBATIM)
 file(GLOB sources CONFIGURE_DEPENDS cc/cuda/*.cc)
 target_sources(tf_optim_core PRIVATE ${sources} "${PROJECT_BINARY_DIR}/embedded_sources.cc")
-target_compile_definitions(tf_optim_core INTERFACE TF_OPTIM_CUDA)
+target_compile_definitions(tf_optim_core PUBLIC TF_OPTIM_CUDA)
 target_link_libraries(tf_optim_core PUBLIC ${CMAKE_DL_LIBS})

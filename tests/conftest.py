@@ -129,7 +129,7 @@ def pytest_runtest_call():
     try:
         return (yield)
     except RuntimeError as error:
-        is_old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22)
+        is_old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 17)
         if is_old and "cannot be compiled by XLA" in str(error):
-            pytest.skip("the native backend under XLA needs TensorFlow 2.22")
+            pytest.skip("the native backend under XLA needs TensorFlow 2.17")
         raise

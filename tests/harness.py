@@ -27,7 +27,7 @@ BACKENDS = ["native", "portable"]
 FORMATS = ["float32", "bfloat16", "int8"]
 
 needs_keras3 = pytest.mark.skipif(not front_ends.has_keras3(), reason="needs Keras 3")
-needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="needs the native XLA lowering")
+needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="needs the handler for XLA")
 
 # Each 16-bit format's fraction bits and least exponent.
 NARROW = {"float16": (10, -14), "bfloat16": (7, -126)}

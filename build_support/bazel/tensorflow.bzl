@@ -10,17 +10,6 @@ cc_library(
     defines = ["NDEBUG", "_GLIBCXX_USE_CXX11_ABI=1", "EIGEN_MAX_ALIGN_BYTES=64"],
     includes = ["include"],
 )
-
-cc_library(
-    name = "xla",
-    srcs = ["libtensorflow_cc.so.2"],
-    includes = [
-        "include/external/farmhash_archive/src",
-        "include/external/highwayhash",
-        "include/external/llvm-project/mlir/include",
-    ],
-    deps = [":framework"],
-)
 """
 
 def _installed_tensorflow(context):
@@ -32,14 +21,9 @@ def _installed_tensorflow(context):
              (python, result.stderr))
     wheel = context.path(found["folder"])
     context.watch(wheel.get_child("__init__.py"))  # an upgrade rewrites it
-    for name in ["include", "libtensorflow_cc.so.2", "libtensorflow_framework.so.2"]:
+    for name in ["include", "libtensorflow_framework.so.2"]:
         context.symlink(wheel.get_child(name), name)
-
-    # cmake/Ops.cmake applies the same test.
-    release = [int(part) for part in found["version"].split(".")[:2]]
-    headers = ["include/xla/ffi/api/ffi.h", "include/external/llvm-project/mlir/include"]
-    has_xla = release >= [2, 22] and all([wheel.get_child(name).exists for name in headers])
-    context.file("info.bzl", "VERSION = %r\nHAS_XLA = %r\n" % (found["version"], has_xla))
+    context.file("info.bzl", "VERSION = %r\n" % found["version"])
     context.file("BUILD", _BUILD)
 
 installed_tensorflow = repository_rule(implementation = _installed_tensorflow, local = True)

@@ -11,6 +11,8 @@ namespace {
 // A chunk is one CUDA block, and the least that a CPU thread takes at a time.
 constexpr int64_t kChunkElements = 64 * kTile;
 constexpr int64_t kLeastUnitsPerChunk = 4;  // one for each warp of a block
+// Of a sparse gradient, whose scratch must be set aside before its number of rows is known.
+constexpr int64_t kMostChunksOfIds = 4096;
 
 // Positions along an axis in one partial sum. Off the last axis, the partial sums then take 1/128
 // of the variable's size.
@@ -20,10 +22,14 @@ constexpr int64_t kStridedSegment = 128;
 struct Work {
   int64_t units;
   int64_t elements;
+  int64_t least_per_chunk = 0;
 };
 
 Work Traverse(const Tensor& t, Traversal by) {
-  if (by == Traversal::kIds) return {t.listed.count, t.listed.count * t.row_size};
+  if (by == Traversal::kIds) {
+    const int64_t count = t.listed.count;
+    return {count, count * t.row_size, DivideUp(count, kMostChunksOfIds)};
+  }
   return {DivideUp(t.size, t.unit_size), t.size};
 }
 
@@ -47,8 +53,8 @@ Sweep MakeSweep(Pass pass, const Plan& plan, const std::vector<Tensor>& tensors)
   for (size_t k = 0; k < tensors.size(); ++k) {
     const Work work = WorkOf(pass, tensors[k], plan.variables[k].rule);
     if (work.units == 0) continue;
-    const int64_t per_chunk =
-        std::max(kChunkElements / DivideUp(work.elements, work.units), kLeastUnitsPerChunk);
+    const int64_t per_chunk = std::max({kChunkElements / DivideUp(work.elements, work.units),
+                                        kLeastUnitsPerChunk, work.least_per_chunk});
     const int64_t chunks = DivideUp(work.units, per_chunk);
     sweep.tasks.push_back({static_cast<int32_t>(k), work.units, per_chunk, sweep.chunks, chunks});
     sweep.chunks += chunks;

@@ -66,9 +66,6 @@ class BundleKernel : public tf::OpKernel {
     tf::ResourceHandle& handle = output->scalar<tf::ResourceHandle>()();
     handle = tf::ResourceHandle::MakeRefCountingHandle(bundle, context->device()->name(),
                                                        {{kBundleType, tf::TensorShape()}});
-    // XLA finds a variable by its name.
-    OP_REQUIRES_OK(context, context->resource_manager()->CreateUnowned(handle.container(),
-                                                                       handle.name(), bundle));
   }
 };
 

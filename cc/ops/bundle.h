@@ -1,7 +1,6 @@
 // A bundle is one variable that stands for many, since a function pays for each that it captures.
 //
-// It is a uint64 scalar whose value is a key to its members, and it keeps them alive. Being an
-// ordinary variable, it can also enter a function that XLA compiles.
+// It is a uint64 scalar whose value is a key to its members, and it keeps them alive.
 #ifndef TF_OPTIM_OPS_BUNDLE_H_
 #define TF_OPTIM_OPS_BUNDLE_H_
 

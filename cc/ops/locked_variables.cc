@@ -1,8 +1,6 @@
 #include "cc/ops/locked_variables.h"
 
 #include <algorithm>
-#include <chrono>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "tensorflow/core/framework/resource_mgr.h"
@@ -48,21 +46,10 @@ absl::Status LockedVariables::Acquire(tf::OpKernelContext* context, int count) {
     variables_.pop_back();
     TF_RETURN_IF_ERROR(AppendMembers(*key, variables_));
   }
-  return LockAll([](tf::mutex& mutex) { return mutex.lock(), true; });
+  return LockAll();
 }
 
-absl::Status LockedVariables::AcquireMembers(uint64_t key) {
-  TF_RETURN_IF_ERROR(AppendMembers(key, variables_));
-  return LockAll([](tf::mutex& mutex) {
-    for (int attempt = 0; attempt < 3000; ++attempt) {
-      if (mutex.try_lock()) return true;
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-    return false;
-  });
-}
-
-absl::Status LockedVariables::LockAll(bool (*lock)(tf::mutex&)) {
+absl::Status LockedVariables::LockAll() {
   std::vector<tf::mutex*> mutexes;
   for (const auto& variable : variables_) mutexes.push_back(variable->mu());
   // TensorFlow's own ops also lock in the order of addresses, so no two calls can deadlock.
@@ -71,11 +58,7 @@ absl::Status LockedVariables::LockAll(bool (*lock)(tf::mutex&)) {
     return absl::InvalidArgumentError("a variable is listed twice in one call");
   }
   for (tf::mutex* mutex : mutexes) {
-    if (!lock(*mutex)) {
-      return absl::FailedPreconditionError(
-          "a function that XLA compiles uses the optimizer's slots, and also calls a step that was "
-          "traced without XLA. Give it a `tf.function` of the step that is its own");
-    }
+    mutex->lock();
     locked_.push_back(mutex);
   }
 

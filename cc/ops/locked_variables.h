@@ -20,15 +20,11 @@ class LockedVariables {
   // of handles. The last may be a bundle. Fails if a variable is listed twice or has no value.
   absl::Status Acquire(tf::OpKernelContext* context, int count);
 
-  // Locks a bundle's members from within XLA. That holds locks of its own, which may be these, so
-  // this fails where `Acquire` would wait for ever.
-  absl::Status AcquireMembers(uint64_t key);
-
   int size() const { return static_cast<int>(variables_.size()); }
   tf::Tensor& operator[](int index) const { return *variables_[index]->tensor(); }
 
  private:
-  absl::Status LockAll(bool (*lock)(tf::mutex&));
+  absl::Status LockAll();
 
   Variables variables_;
   std::vector<tf::mutex*> locked_;

@@ -2,7 +2,6 @@
 // caller owns the range and counts the calls.
 #include "cc/cpu/quantize.h"
 #include "cc/ops/devices.h"
-#include "cc/ops/quantize_format.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
 
@@ -12,6 +11,17 @@
 
 namespace tf_optim {
 namespace {
+
+absl::Status ReadFormat(tf::OpKernelConstruction* context, QuantizeFormat* format) {
+  int64_t ebits, fbits, key;
+  bool denorm, stochastic;
+  TF_RETURN_IF_ERROR(context->GetAttr("ebits", &ebits));
+  TF_RETURN_IF_ERROR(context->GetAttr("fbits", &fbits));
+  TF_RETURN_IF_ERROR(context->GetAttr("denorm", &denorm));
+  TF_RETURN_IF_ERROR(context->GetAttr("stochastic", &stochastic));
+  TF_RETURN_IF_ERROR(context->GetAttr("key", &key));
+  return Guarded([&] { *format = MakeQuantizeFormat(ebits, fbits, denorm, stochastic, key); });
+}
 
 void Run(OnCpu, tf::OpKernelContext* context, const QuantizeCall& call) {
   cpu::Quantize(call, OnCpu::Threads(context));

@@ -4,14 +4,38 @@
 #ifndef TF_OPTIM_OPS_SCALARS_KERNEL_H_
 #define TF_OPTIM_OPS_SCALARS_KERNEL_H_
 
+#include "cc/host/scalars.h"
 #include "cc/ops/devices.h"
-#include "cc/ops/scalars_attributes.h"
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/cuda/scalars.h"
 #endif
 
 namespace tf_optim {
+
+inline Array CellsOf(void* data, tf::DataType type, const tf::TensorShape& shape) {
+  return ArrayOf(data, type == tf::DT_BOOL ? tf::DT_UINT8 : type, shape);
+}
+
+struct ScalarsAttributes {
+  ScalarProgram program;
+  std::vector<tf::TensorShape> shapes;
+
+  absl::Status Read(tf::OpKernelConstruction* context) {
+    std::string text;
+    TF_RETURN_IF_ERROR(context->GetAttr("program", &text));
+    TF_RETURN_IF_ERROR(context->GetAttr("shapes", &shapes));
+    return Guarded([&] {
+      if (static_cast<int>(shapes.size()) != context->num_outputs()) {
+        Refuse("there are ", context->num_outputs(), " outputs, but ", shapes.size(), " shapes");
+      }
+      for (const tf::TensorShape& shape : shapes) {
+        if (shape.num_elements() > kMaxCount) Refuse("an output has over ", kMaxCount, " elements");
+      }
+      program = ParseScalars(text);
+    });
+  }
+};
 
 template <class Device>
 class ScalarsKernel : public tf::OpKernel {

@@ -5,9 +5,8 @@
 #include <pybind11/stl.h>
 
 #include "cc/cuda/cache.h"
-#include "cc/cuda/compile.h"
-#include "cc/cuda/device.h"
 #include "cc/cuda/launch.h"
+#include "cc/cuda/precompile.h"
 #include "cc/cuda/shared_library.h"
 #include "cc/python/host_arrays.h"
 
@@ -15,29 +14,14 @@ namespace tf_optim {
 
 inline std::vector<cuda::Program> ProgramsOfStep(const std::string& plan, const Objects& state,
                                                  const Objects& inputs, const Objects& settings) {
-  const Operands operands = {HostArrays(state, false), HostArrays(inputs, false),
-                             HostArrays(settings, false)};
-  std::vector<cuda::Program> programs;
-  for (Phase phase : {Phase::kMeasure, Phase::kApply}) {
-    for (const cuda::Program& program :
-         cuda::ProgramsOf(MakeJob(ParsePlan(plan), phase, operands))) {
-      if (program.kind == cuda::Program::kSweep) programs.push_back(program);
-    }
-  }
-  return programs;
-}
-
-// Where there is a driver, the choice is the one that a GPU of this machine would get.
-inline cuda::Toolchain ToolchainFor(int architecture) {
-  const bool has_gpu = cuda::DeviceCount() > 0;
-  return cuda::FindToolchain(architecture,
-                             has_gpu ? std::optional(cuda::GetDriver().version) : std::nullopt);
+  return cuda::ProgramsOfStep(ParsePlan(plan), {HostArrays(state, false), HostArrays(inputs, false),
+                                                HostArrays(settings, false)});
 }
 
 inline void DefineToolchain(py::module_& module) {
   using cuda::Toolchain;
   py::class_<Toolchain>(module, "Toolchain", "A copy of NVRTC, and what it is to compile for.")
-      .def(py::init(&ToolchainFor), py::arg("architecture"))
+      .def(py::init(&cuda::ToolchainFor), py::arg("architecture"))
       .def_property_readonly("version",
                              [](const Toolchain& t) { return cuda::VersionText(t.nvrtc->version); })
       .def_property_readonly("path", [](const Toolchain& t) { return t.nvrtc->path; })
@@ -82,12 +66,8 @@ inline void DefineGpuCompile(py::module_& module) {
   module.def("programs", &ProgramsOfStep,
              "The specialised kernels of both calls, given NumPy arrays like the GPU's.",
              py::arg("plan"), py::arg("state"), py::arg("inputs"), py::arg("settings"));
-  module.def(
-      "common_programs",
-      [] {
-        return std::vector<Program>{{Program::kTotals}, {Program::kQuantize}, {Program::kScalars}};
-      },
-      "The kernels that are the same for every plan.");
+  module.def("common_programs", &cuda::CommonPrograms,
+             "The kernels that are the same for every plan.");
 }
 
 }  // namespace tf_optim

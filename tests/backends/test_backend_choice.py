@@ -14,7 +14,7 @@ import tf_optim
 from tests.harness import needs_xla, run_python
 from tf_optim._backends import choice, fallback
 from tf_optim._backends.native import backend, kernel_self_test, library, selfcheck
-from tf_optim._base import compat, front_ends
+from tf_optim._base import compat
 from tf_optim._quantization import site
 
 GPU = "/CPU:1"
@@ -240,23 +240,23 @@ def test_each_local_gpu_is_checked_for_itself(monkeypatch):
     assert [fallback.local_gpu(device) for device in devices] == ["/GPU:0", "/GPU:1", None]
 
 
-def test_the_check_needs_neither_eager_execution_nor_keras_3():
-    code = f"""
-        import warnings
-        import numpy as np, tensorflow as tf, {front_ends.legacy_package()} as keras
+def test_a_step_in_a_session_graph_leaves_the_devices_to_the_session():
+    code = """
+        import tensorflow as tf
         from tf_optim import legacy
-        from tf_optim._backends import choice
-        from tf_optim._backends import fallback
+        from tf_optim._backends import choice, fallback
 
-        warnings.filterwarnings("error", "tf_optim")
         tf.compat.v1.disable_eager_execution()
-        choice.device_type, fallback.local_gpu = lambda _: "GPU", lambda _: "/CPU:0"
-        model = keras.Sequential([keras.layers.Dense(1, input_shape=(2,))])
-        model.compile(legacy.Adam(), "mse")
-        model.train_on_batch(np.ones((4, 2)), np.ones(4))
-        print(model.optimizer.active_backend, fallback._check.cache_info().currsize)
+        choice.device_type, fallback.local_gpu = lambda _: "GPU", lambda _: "/GPU:0"
+        weight, optimizer = tf.Variable([1.0, 2.0]), legacy.Adam(0.25, global_clipnorm=1.0)
+        step = optimizer.apply_gradients([(weight * 2, weight)])
+        tf.config.threading.set_intra_op_parallelism_threads(1)  # raises once the runtime is up
+        with tf.compat.v1.Session() as session:
+            session.run(tf.compat.v1.global_variables_initializer())
+            session.run(step)
+            print(optimizer.active_backend, *session.run(weight).round(3))
     """
-    assert run_python(code).split() == ["native", "4"]
+    assert run_python(code).split() == ["native", "0.75", "1.75"]
 
 
 @needs_xla

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.harness import Run, bits, changed, draw, needs_xla, warnings_of
+from tests.harness import Run, bits, changed, draw, warnings_of
 from tf_optim._backends.native import bundle, library
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -75,30 +75,6 @@ def test_ops_on_a_slot_keep_their_place_around_the_step(nesting):
         before, *after = work()
         np.testing.assert_array_equal(before, 10)
         np.testing.assert_allclose(after, [9 + 0.1 * grads[-1]] * 2, rtol=1e-6)
-
-
-@needs_xla
-def test_a_compiled_caller_may_share_the_trace(front):
-    run, grads = make(front), gradients()
-    step = tf.function(lambda: run.apply(grads), autograph=False)
-    step()
-    held, kept = slot_of(run).read_value(), slot_of(run).numpy()
-    tf.function(lambda: (step(), step()), jit_compile=True)()
-    step()
-    assert step.experimental_get_tracing_count() == 1
-    assert_like_eager(run, 4)
-    np.testing.assert_array_equal(held, kept)
-
-
-@needs_xla
-def test_such_a_caller_is_told_if_it_cannot_also_use_a_slot():
-    run, grads = make("legacy"), gradients()
-    step = tf.function(lambda: run.apply(grads), autograph=False)
-    step()
-    before = run.bits()
-    with pytest.raises(ValueError, match="of the step that is its own"):
-        tf.function(lambda: (step(), slot_of(run) + 1), jit_compile=True)()
-    assert not changed(before, run.bits())
 
 
 def test_a_trace_from_before_an_export_takes_the_slots_along(tmp_path):

@@ -127,28 +127,6 @@ def test_other_steps_do_without(front_end, backend, compiled):
     assert "Pow" in types and "TfOptimScalars" not in types
 
 
-@needs_xla
-def test_xla_compiles_a_trace_that_was_made_for_another_caller(front_end):
-    def train(compiled):
-        variable = tf.Variable([1.0, 2.0])
-        inner = front_end.YellowFin(0.1, use_ema=True, backend="native")
-        optimizer = front_end.LossScaleOptimizer(inner, dynamic_growth_steps=2)
-        optimizer.build([variable])
-
-        def step():
-            optimizer.apply_gradients([(variable * 3, variable)])
-
-        shared = tf.function(step, autograph=False).get_concrete_function()
-        assert "TfOptimScalars" in {op.type for op in shared.graph.get_operations()}
-        run = tf.function(lambda: shared(), jit_compile=compiled, autograph=False)
-        for _ in range(4):
-            run()
-        return variable.numpy().tolist()
-
-    assert train(True) == train(False) != [1, 2]
-
-
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=needs_xla)])
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -159,12 +137,9 @@ def test_xla_compiles_a_trace_that_was_made_for_another_caller(front_end):
         ({"shapes": []}, "shapes"),
     ],
 )
-def test_a_bad_call_is_an_error(changes, message, compiled):
+def test_a_bad_call_is_an_error(changes, message):
     arguments = {"program": "load float64 2\nstore float64 2 0 1", "Tout": [tf.float64]}
     arguments |= {"shapes": [[2]]} | changes
 
-    def call(x):
-        return library.load().ops.tf_optim_scalars(inputs=[x], **arguments)
-
     with pytest.raises((tf.errors.InvalidArgumentError, ValueError), match=message):
-        (tf.function(call, jit_compile=True) if compiled else call)(np.ones(2))
+        library.load().ops.tf_optim_scalars(inputs=[np.ones(2)], **arguments)

@@ -50,17 +50,71 @@ def test_a_bad_row_id_is_ignored_as_by_stock_ops(options):
     assert not changed(clean.bits(), run.bits()) and run.optimizer.iterations.numpy() == 1
 
 
+def test_the_optimized_program_copies_none_of_hundreds_of_variables():
+    shapes = [(11, 13)] * 300
+    run = Run("Adam", draw(0, shapes), mode="xla", global_clipnorm=1.0).build()
+    gradients = [tf.constant(g) for g in draw(1, shapes)]
+    step = tf.function(run.apply, jit_compile=True, autograph=False)
+    program = step.experimental_get_compiler_ir(gradients)(stage="optimized_hlo")
+    makers = re.findall(r"= \w+\[11,13\]\S* ([\w-]+)\(", program)
+    assert set(makers) - {"get-tuple-element"} == {"parameter"}
+    assert makers.count("parameter") >= 4 * len(shapes)
+
+
 def test_a_number_of_rows_known_only_at_run_time():
-    """XLA pads what `unique` and `boolean_mask` return, and the padding must not count."""
+    """XLA pads what `unique` returns, and the padding must not count."""
     run = CheckedRun("LazyAdam", draw(0, [(6, 2)]), learning_rate=0.1, global_clipnorm=1.0)
 
     @tf.function(jit_compile=True)
-    def step(values, ids):
-        run.apply([tf.IndexedSlices(values[ids >= 0], ids[ids >= 0])])
+    def step(table, ids):
+        ids = tf.unique(ids).y
+        run.apply([tf.IndexedSlices(tf.gather(table, ids), ids)])
 
-    (values,), ids = draw(1, [(4, 2)]), np.int32([3, -1, 5, -1])
+    (values,), ids = draw(1, [(6, 2)]), np.int32([3, 3, 5, 3])
     run.function = lambda _: step(values, ids)
-    run.train([[Rows(ids[ids >= 0], values[ids >= 0])]] * 2)
+    run.train([[Rows(np.int32([3, 5]), values[[3, 5]])]] * 2)
+
+
+def test_shapes_that_the_trace_leaves_open():
+    options = {"learning_rate": 0.1, "global_clipnorm": 1.0}
+    run = CheckedRun("LazyAdam", draw(0, [(6, 2), (3, 4)]), **options)
+    floats = tf.TensorSpec([None, None])
+
+    @tf.function(jit_compile=True, input_signature=[floats, tf.TensorSpec([None], "int32"), floats])
+    def step(values, ids, dense):
+        run.apply([tf.IndexedSlices(values, ids), dense])
+
+    run.function = lambda given: step(given[0].values, given[0].indices, given[1])
+    for ids in ([1], [5, 0, 5], [*range(6)] * 3000):
+        values, dense = draw(1, [(len(ids), 2), (3, 4)])
+        run.step([Rows(np.int32(ids), np.round(values * 64) / 64), dense])
+    before = run.bits()
+    for shapes in ([(2, 2), (3, 4)], [(1, 2), (4, 3)], [(1, 3), (3, 4)]):
+        values, dense = draw(1, shapes)
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"[Ss]hape"):
+            step(values, np.int32([1]), dense)
+    assert not changed(before, run.bits())
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_trace_made_without_xla_is_refused_by_a_compiled_caller_with_the_cure():
+    run = Run("Adam", draw(0, [(3,)])).build()
+    step = tf.function(lambda: run.apply([tf.ones(3)]), autograph=False)
+    step()
+    before = run.bits()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="its_own_tf_function"):
+        tf.function(lambda: step(), jit_compile=True)()
+    assert not changed(before, run.bits())
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_trace_made_under_xla_also_runs_without():
+    run = CheckedRun("Adam", draw(0, [(3,)]), learning_rate=0.1)
+    run.function = step = tf.function(run.apply, autograph=False)
+    gradients = draw(1, [(3,)])
+    for run.function in (tf.function(lambda g: step(g), jit_compile=True), step):
+        run.step(gradients)
+    assert step.experimental_get_tracing_count() == 1
 
 
 def test_a_value_read_in_the_same_program_keeps_its_bits(front_end):

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
-from tests.harness import stock_family
+from tests.harness import needs_xla, stock_family
 from tf_optim._base import compat, front_ends
 from tf_optim._keras import extension_points
 
@@ -84,8 +84,6 @@ def test_where_code_runs(tmp_path):
         @tf.function(input_signature=[tf.TensorSpec([])])
         def step(self, x):
             seen.append((compat.in_xla(), compat.in_export()))
-            with compat.eager_mode():
-                assert tf.executing_eagerly()
             return x
 
     module = Module()
@@ -139,13 +137,41 @@ def test_a_handle_is_captured_at_each_call():
     @tf.function
     def read():
         ((_, handle),) = compat.capture_at_each_call(0, lambda: current[0].handle)
-        value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
-        compat.keep_from_clusters(value.op)
-        assert value.op.get_attr("_XlaCompile") is False
-        return value
+        return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
 
     first, current[0] = float(read()), tf.Variable(2.0)
     assert (first, float(read())) == (1.0, 2.0)
+
+
+@needs_xla
+def test_xla_runs_a_module_on_a_padded_operand():
+    kind = "tensor<4xi32>"
+    text = f"""module {{ func.func public @main(%x: {kind}) -> {kind} {{
+        %y = stablehlo.negate %x : {kind}
+        return %y : {kind} }} }}"""
+
+    @tf.function(jit_compile=True)
+    def run(x):
+        padded = compat.xla_padded(tf.unique(x).y, 0)
+        return compat.xla_call_module(text, [padded], [tf.TensorSpec([4], tf.int32)])[0]
+
+    result = run(tf.constant([3, 3, 5, 3]))
+    assert result.shape == [4] and result[:2].numpy().tolist() == [-3, -5]
+    assert compat.xla_ffi_api().value
+
+
+def test_cpu_replicas_merge(mirrored_strategy):
+    with mirrored_strategy.scope():
+        assert not compat.never_merges()
+
+
+def test_inlined_ops_keep_their_order():
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weight = tf.Variable(1.0)
+        op = compat.inlined_in_order(lambda: [weight.assign(weight * 2 + k) for k in range(3)])
+        session.run(weight.initializer)
+        session.run(op)
+        assert session.run(weight) == 12
 
 
 def test_a_trace_asks_about_the_resources_of_its_ops():

@@ -10,8 +10,6 @@ from tests.quantization.reference import assert_same_bits
 from tf_optim import Quantizer, QuantizeSpec, quantize
 from tf_optim._backends.native import library
 
-needs_xla = pytest.mark.skipif(not library.load().has_xla, reason="the ops have no XLA lowering")
-
 
 @pytest.fixture(params=["native", "portable"])
 def backend(request):
@@ -136,18 +134,14 @@ def test_a_bare_spec_is_fresh_on_each_call(jit_compile):
     assert len({y.numpy().tobytes() for y in [*twice(x), *twice(x)]}) == 4
 
 
-@needs_xla
 def test_xla_gives_the_same_bits(backend):
     x = reference.awkward_floats(np.random.default_rng(3), 295).reshape(20, 30)
     eager, compiled = fixed(stochastic=2), fixed(backend, stochastic=2)
     run = tf.function(lambda x: compiled(tf.transpose(x)), jit_compile=True)
     for _ in range(2):
         assert_same_bits(run(x), eager(x.T))
-    hlo = run.experimental_get_compiler_ir(x)(stage="hlo")
-    assert ("tf_optim_quantize" in hlo) == (backend == "native")
 
 
-@needs_xla
 def test_xla_takes_a_size_that_depends_on_the_data():
     quantizer = fixed()
     run = tf.function(lambda x: quantizer(x[x > 0]), jit_compile=True)
@@ -218,8 +212,7 @@ def test_quantize_refuses(x, spec, message):
         quantize(x, spec)
 
 
-@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=needs_xla)])
-def test_the_raw_op_refuses_exactly_the_malformed_calls(jit_compile):
+def test_the_raw_op_refuses_exactly_the_malformed_calls():
     random, op = np.random.default_rng(4), library.load().ops.tf_optim_quantize
     faults = {
         "ebits": [0, 9, -1, 2**32 + 4],
@@ -229,19 +222,16 @@ def test_the_raw_op_refuses_exactly_the_malformed_calls(jit_compile):
         "count": [np.zeros(shape, np.int64) for shape in [(0,), (1,)]],
     }
     cases = [{name: value} for name, values in faults.items() for value in values]
-    for fault in cases + [{}] * (5 if jit_compile else 40):
+    for fault in cases + [{}] * 40:
         fields = reference.random_format(random, 7)
         emax, count = random.integers(-(2**63), 2**63, 2) >> random.integers(0, 64)
         x = tf.cast(reference.awkward_floats(random, random.integers(300)), tf.bfloat16)
         good = {"x": x, "emax": emax, "count": count, "stochastic": False, "key": 0}
         arguments = fields | good | fault
-
-        def call(arguments=arguments):
-            return op(**arguments)
-
-        run = tf.function(call, autograph=False, jit_compile=True) if jit_compile else call
         if fault:
             with pytest.raises(tf.errors.InvalidArgumentError, match=f"{min(fault)}.* must be"):
-                run()
+                op(**arguments)
         else:
-            assert_same_bits(run(), reference.rounded(x, QuantizeSpec(**fields), int(emax)))
+            assert_same_bits(
+                op(**arguments), reference.rounded(x, QuantizeSpec(**fields), int(emax))
+            )

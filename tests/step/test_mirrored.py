@@ -90,6 +90,19 @@ def test_an_overflow_on_one_replica_is_skipped_on_all(front_end, mirrored_strate
     assert copies(optimizer.skipped_steps) == [1, 1]
 
 
+@pytest.mark.skipif("keras3" not in scenarios.FRONT_ENDS, reason="needs Keras 3")
+def test_the_stock_wrapper_is_refused_where_replicas_decide_apart(mirrored_strategy, monkeypatch):
+    """So do GPUs under XLA, which never merge."""
+    keras, inner = scenarios.packages("keras3")[1], scenarios.packages("keras3")[0].SGD
+    monkeypatch.setattr(mirrored_strategy.extended, "_use_merge_call", lambda: False)
+    with mirrored_strategy.scope():
+        weight, optimizer = keras.Variable(1.0), keras.optimizers.LossScaleOptimizer(inner())
+        optimizer.build([weight])
+    with pytest.raises(ValueError, match=r"Use tf_optim\.LossScaleOptimizer"):
+        apply_per_replica(mirrored_strategy, optimizer, weight, tf.unstack([1.0, np.inf]))
+    assert copies(weight) == [1, 1]
+
+
 def test_the_stock_wrapper_cannot_corrupt_the_weights(front_end, keras, name, mirrored_strategy):
     with mirrored_strategy.scope():
         weight = (keras.Variable if name == "keras3" else tf.Variable)(1.0)

@@ -57,14 +57,14 @@ def command_in(message):
     return shlex.split(re.findall(r"`(.*?)`", message)[-1])
 
 
-def write_record(folder, **changes):
-    record = {"tensorflow": tf.__version__, "cuda": False, "xla": False} | changes
+def write_record(folder, versions=(tf.__version__,)):
+    record = {"shims": {version: f"{version}.so" for version in versions}, "cuda": False}
     (folder / "build_info.json").write_text(json.dumps(record))
 
 
 def test_another_tensorflow_version_trains_with_one_message(tmp_path):
     shutil.copytree(library.FOLDER.parents[1], tmp_path / "tf_optim")
-    write_record(tmp_path / "tf_optim" / "_backends" / "native", tensorflow="2.14.1")
+    write_record(tmp_path / "tf_optim" / "_backends" / "native", ["2.14.1"])
     message = fallback_message(tmp_path)
     assert f"built for TensorFlow 2.14.1, but this is TensorFlow {tf.__version__}" in message
     assert command_in(message)[1:5] == [sys.executable, "-m", "pip", "install"]
@@ -136,15 +136,14 @@ def test_version_is_checked_before_loading(tmp_path, monkeypatch, built_for, run
     loaded = []
     monkeypatch.setattr(tf, "__version__", running)
     monkeypatch.setattr(tf, "load_op_library", loaded.append)
-    write_record(tmp_path, tensorflow=built_for)
-    assert (library.open_library(tmp_path).problem is None) == accepted
-    assert bool(loaded) == accepted
+    write_record(tmp_path, ["2.15.1", built_for, "2.16.2"])
+    assert ("was built for" not in library.open_library(tmp_path).problem) == accepted
+    assert loaded == [f"{tmp_path}/{built_for}.so"] * accepted
 
 
 def test_damaged_install_is_explained(tmp_path):
     assert "not built" in library.open_library(tmp_path).problem
-    (tmp_path / "libtf_optim_ops.so").write_text("not a library")
-    assert "unreadable" in library.open_library(tmp_path).problem
+    (tmp_path / f"{tf.__version__}.so").write_text("not a library")
     for text in ("{", "3", "[]", '"failure"'):
         (tmp_path / "build_info.json").write_text(text)
         assert "unreadable" in library.open_library(tmp_path).problem
@@ -212,19 +211,20 @@ def failing_cuda(tmp_path, monkeypatch):
     def compile_(tensorflow, cuda):
         if cuda != "OFF":
             raise native.BuildError("a header is missing")
-        (output / native.RECORD).parent.mkdir(parents=True)
-        for name in native.PRODUCTS:
-            (output / name).write_text('{"cuda": false}')
+        (output / "lib" / native.FOLDER).mkdir(parents=True)
+        for name in (native.MODULE, *native.libraries_of([tensorflow])):
+            (output / "lib" / name).touch()
 
-    monkeypatch.setattr(native, "OUTPUT", output)
+    monkeypatch.setattr(native, "BUILD", output)
     monkeypatch.setattr(native, "_compile", compile_)
     monkeypatch.setattr(target, "find", lambda: target.TensorFlow("tensorflow", "2.22.0", ""))
 
 
 def test_a_failing_gpu_path_leaves_the_cpu_kernels(tmp_path, failing_cuda):
     native.build_into(tmp_path)
-    assert (tmp_path / native.LIBRARY).exists()
+    assert (tmp_path / native.CORE).exists()
     record = json.loads((tmp_path / native.RECORD).read_text())
+    assert record.pop("shims") == {"2.22.0": "libtf_optim_ops_2_22.so"}
     assert record == {"cuda": False, "cuda_failure": "a header is missing"}
 
 
@@ -240,7 +240,7 @@ def test_cuda_switch_can_stop_the_install(tmp_path, monkeypatch, failing_cuda, v
 
 @needs_cmake
 def test_required_build_fails_and_keeps_the_last_library(tmp_path, monkeypatch):
-    old = pathlib.Path(tmp_path, native.LIBRARY)
+    old = pathlib.Path(tmp_path, native.CORE)
     old.parent.mkdir(parents=True)
     old.touch()
     monkeypatch.setattr(native, "BUILD", tmp_path / "build")

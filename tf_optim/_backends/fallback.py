@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_optim._backends.call import Backend, Batch, Call, Gradient, Runner, SparseRows, Unsupported
-from tf_optim._backends.native import fuse_scalar_ops, kernel_self_test
+from tf_optim._backends.native import fuse_scalar_ops, kernel_self_test, library
 from tf_optim._base import compat
 from tf_optim._state.spec import AVERAGE
 
@@ -19,21 +19,31 @@ Trial: TypeAlias = Callable[[str, bool], str | None]  # like `KernelTest.fault`
 def local_gpu(device: str) -> str | None:
     """The GPU of this process that stands for `device`, which may belong to another."""
     index = tf.DeviceSpec.from_string(device).device_index or 0
-    return f"/GPU:{index}" if index < len(tf.config.list_logical_devices("GPU")) else None
+    find = tf.config.get_visible_devices if _uses_sessions() else tf.config.list_logical_devices
+    return f"/GPU:{index}" if index < len(find("GPU")) else None
+
+
+def _uses_sessions() -> bool:
+    """Then an eager op would take the GPUs, before a session can choose its own."""
+    return not tf.compat.v1.executing_eagerly_outside_functions()
+
+
+def _find_tools(gpu: str, compiled: bool) -> None:
+    """Runs no kernel, and raises if there is no NVRTC for a GPU."""
+    core = library.load().core
+    for architecture in core.architectures():
+        core.toolchain(architecture)
 
 
 @functools.cache
 def _check(
     kernel_test: kernel_self_test.KernelTest | Trial, gpu: str, compiled: bool
 ) -> Unsupported | None:
-    def fault() -> str | None:
-        with compat.eager_mode():
-            return (kernel_test if callable(kernel_test) else kernel_test.fault)(gpu, compiled)
-
+    fault = kernel_test if callable(kernel_test) else kernel_test.fault
     # A new thread is outside any graph, tape or strategy that the caller is in.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         try:
-            found = pool.submit(fault).result()
+            found = pool.submit(fault, gpu, compiled).result()
         except Exception as error:  # the program would have trained without this check
             text = error.message if isinstance(error, tf.errors.OpError) else repr(error)
             found = " ".join(text.split())
@@ -52,13 +62,13 @@ class FallbackBackend:
         self._gpu, self._portable, self._warn = gpu, portable, warn
         self.current, self.name = native, native.name
         self.failure: Unsupported | None = None
-        self.check(
-            kernel_self_test.rounding_fault
-        )  # which also shows that the driver and NVRTC work
+        # This one also shows that the driver and NVRTC work.
+        self.check(kernel_self_test.rounding_fault)
 
     def check(self, kernel_test: kernel_self_test.KernelTest | Trial) -> None:
         if self.failure is None:
-            self.failure = _check(kernel_test, self._gpu, compat.in_xla())
+            trial = _find_tools if _uses_sessions() else kernel_test
+            self.failure = _check(trial, self._gpu, compat.in_xla())
             if self.failure:
                 self.current, self.name = self._portable, self._portable.name
                 self._warn(self.failure)

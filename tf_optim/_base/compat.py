@@ -6,8 +6,10 @@ that Keras documents for subclasses; `_keras/extension_points.py` lists those.
 """
 
 import contextlib
+import ctypes
 import inspect
 import itertools
+import os
 import posixpath
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,9 +17,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.distribute import distribute_lib, input_lib, values, values_util
 from tensorflow.python.eager import context, execute
-from tensorflow.python.framework import auto_control_deps
+from tensorflow.python.framework import auto_control_deps, func_graph
 from tensorflow.python.framework.ops import EagerTensor
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.util import function_utils
@@ -33,11 +36,6 @@ else:
 
 def in_xla() -> bool:
     return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def eager_mode() -> contextlib.AbstractContextManager:
-    """Eager execution on this thread, even after `disable_eager_execution`."""
-    return tf.__internal__.eager_context.eager_mode()
 
 
 def in_export() -> bool:
@@ -132,9 +130,22 @@ def _call_time_value(
     return graphs, value
 
 
-def keep_from_clusters(op: tf.Operation) -> None:
-    """Keeps XLA's auto-clustering from an op. `jit_compile=True` still compiles it."""
-    op._set_attr("_XlaCompile", tf.compat.v1.AttrValue(b=False))
+def inlined_in_order(work: Callable[[], Any]) -> tf.Operation:
+    """Adds ops to a TensorFlow 1 graph, ordered as in a function. Returns one that runs them all.
+
+    A real `tf.function` would start the eager runtime, which takes the GPUs from a session.
+    """
+
+    def traced() -> None:
+        work()
+
+    graph = func_graph.func_graph_from_py_func("step", traced, (), {})
+    captured = {inner.name: tf.convert_to_tensor(outer) for outer, inner in graph.captures}
+    with tf.control_dependencies(list(captured.values())):
+        ends = [op.name for op in graph.control_outputs]
+        return tf.group(
+            tf.graph_util.import_graph_def(graph.as_graph_def(), captured, ends, "step")
+        )
 
 
 def on_ordering(resolve: Callable[[tf.Operation, Any, Any], bool]) -> None:
@@ -142,7 +153,45 @@ def on_ordering(resolve: Callable[[tf.Operation, Any, Any], bool]) -> None:
     auto_control_deps.register_acd_resource_resolver(resolve)
 
 
+# XLA
+
+
+def xla_ffi_api() -> ctypes.c_void_p:
+    """The address of XLA's C interface. tensorflow-cpu exports only its C++ getter."""
+    library = ctypes.CDLL(os.path.join(tf.sysconfig.get_lib(), "libtensorflow_cc.so.2"))
+    getter = library["_ZN3xla3ffi12GetXlaFfiApiEv"]
+    getter.restype = ctypes.c_void_p
+    return ctypes.c_void_p(getter())
+
+
+def xla_call_module(
+    text: str, operands: Sequence[tf.Tensor], results: Sequence[tf.TensorSpec]
+) -> Sequence[tf.Tensor]:
+    """Calls a module of StableHLO, on whatever device the function is compiled for."""
+    return xla.call_module(
+        operands,
+        version=9,
+        module=text,
+        Tout=[result.dtype for result in results],
+        Sout=[result.shape for result in results],
+        platforms=["CPU"],
+        disabled_checks=[xla.call_module_disable_check_platform()],
+    )
+
+
+def xla_padded(x: tf.Tensor, axis: int) -> tf.Tensor:
+    """If the length of an axis depends on data, extends it to its bound with unspecified values."""
+    padded = xla.remove_dynamic_dimension_size(x, axis)
+    padded.set_shape([None if k == axis else length for k, length in enumerate(x.shape)])
+    return padded
+
+
 # Variables and replicas
+
+
+def never_merges() -> bool:
+    """Whether the active strategy runs its replicas apart, as it does GPUs under XLA."""
+    return tf.__internal__.distribute.strategy_supports_no_merge_call()
 
 
 def unique_key(variable: tf.Variable) -> str:

@@ -53,6 +53,13 @@ def first_speaks_for_all() -> bool:
     return count() == 1 or (isinstance(strategy, Unanimous) and strategy.agrees_on_overflow)
 
 
+def decide_apart() -> bool:
+    """Whether Keras 3's LossScaleOptimizer lets some replicas skip a step that the others take."""
+    strategy = tf.distribute.get_strategy()
+    is_whole = count() <= len(strategy.extended.worker_devices)
+    return not is_whole or compat.never_merges()
+
+
 def scope_of(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
     """The scope of the strategy that a Keras optimizer was made in, unless one is active."""
     strategy = compat.strategy_of(optimizer)

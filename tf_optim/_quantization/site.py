@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_optim._backends import choice
 from tf_optim._backends.native import library
+from tf_optim._base import compat
 from tf_optim._config.formats import QuantizeSpec, check_container
 from tf_optim._quantization import adaptation, portable
 from tf_optim._state import quantizer as state
@@ -59,12 +60,13 @@ class Site:
                 raise ValueError("`qspec` has 8 exponent bits, which float16 cannot hold.")
             emax = tf.minimum(emax, _FLOAT16_EMAX)
         x = x if dtype == tf.bfloat16 else tf.cast(x, tf.float32)
-        if choice.choose(self.backend, x.device, x.dtype).name == "portable":
+        # XLA fuses the stock ops into one pass, with the same bits.
+        if compat.in_xla() or choice.choose(self.backend, x.device, x.dtype).name == "portable":
             return tf.cast(portable.quantize(x, spec, emax, now.calls, self.key), dtype)
         fields = spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key
         # The choice was for this device. Left alone, an op goes to a GPU wherever its input is.
         with tf.device(x.device):
-            y = library.load().ops.tf_optim_quantize(x, emax, now.calls, *fields)
+            y = library.load().ops.tf_optim_quantize(x, emax, now.calls, *fields, library.OP_NAME)
         return tf.cast(y, dtype)
 
 

@@ -13,6 +13,14 @@ if TYPE_CHECKING:
     from tf_optim._step.python_step import PythonStep
 
 
+def _read_if_initialized(variable: tf.Variable, default: float) -> tf.Tensor:
+    """A `tf.cond` would start the eager runtime, which takes the GPUs from a session."""
+    branches = tf.raw_ops.Switch(data=scalars.tensor(default), pred=variable.is_initialized())
+    with tf.control_dependencies([tf.identity(branches.output_true)]):
+        value = scalars.read(variable)
+    return tf.raw_ops.Merge(inputs=[value, branches.output_false]).output
+
+
 class RoundedSetting(NamedTuple):
     """An OptimizerV2 hyperparameter: the float32 variable that users may assign, and its number.
 
@@ -27,11 +35,7 @@ class RoundedSetting(NamedTuple):
         if tf.compat.v1.executing_eagerly_outside_functions():
             held = scalars.read(self.variable)
         else:  # no checkpoint has it, so a session that was restored may not have initialized it
-            held = tf.cond(
-                views.local(self.variable).is_initialized(),
-                lambda: scalars.read(self.variable),
-                lambda: scalars.tensor(self.number),
-            )
+            held = _read_if_initialized(views.local(self.variable), self.number)
         is_unchanged = scalars.equal(held, scalars.as_float32(self.number))
         return scalars.select(is_unchanged, self.number, held)
 

@@ -218,6 +218,11 @@ class Optimizer(Subclassing):
         if len(grads) != len(variables):
             raise ValueError(f"Got {len(grads)} gradients for {len(variables)} variables.")
         if self._has_stock_wrapper() and not replicas.first_speaks_for_all():
+            if replicas.decide_apart():
+                raise ValueError(
+                    "Keras's LossScaleOptimizer would skip a step on one worker or GPU alone, and "
+                    "leave the others waiting. Use tf_optim.LossScaleOptimizer."
+                )
             warnings.warn(
                 "Keras's LossScaleOptimizer adapts the scale to the first replica only. An "
                 "overflow on another replica is skipped, but only tf_optim.LossScaleOptimizer also "

@@ -194,17 +194,12 @@ class Optimizer(Subclassing):
         return self._sum_by("_aggregate_gradients", self._transform_unaggregated_gradients(pairs))
 
     def _as_op(self, work: Callable[[], Any], variables: Sequence[Any]) -> tf.Operation | None:
-        """A TensorFlow 1 graph orders nothing by itself, but a function within it does."""
+        """A TensorFlow 1 graph orders nothing by itself."""
         if tf.executing_eagerly() or tf.inside_function():
             work()
             return tf.no_op()
         self._maybe_build(variables)
-
-        def traced() -> tf.Tensor:
-            work()
-            return tf.constant(0)
-
-        return tf.group(tf.function(traced, autograph=False)())
+        return compat.inlined_in_order(work)
 
     def __dir__(self) -> list[str]:
         # A checkpoint saves the slots of whatever lists this name, and refuses any that it has

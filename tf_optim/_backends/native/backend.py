@@ -15,7 +15,7 @@ from tf_optim._backends.call import (
     SparseRows,
     Unsupported,
 )
-from tf_optim._backends.native import bundle, fuse_scalar_ops, library
+from tf_optim._backends.native import bundle, fuse_scalar_ops, library, xla_call
 from tf_optim._base import compat, scalars
 from tf_optim._state.spec import AVERAGE, StateSpec
 from tf_optim._state.variable import VariableState
@@ -24,7 +24,7 @@ from tf_optim._state.variable import VariableState
 def device_type(device: str) -> str:
     """TensorFlow puts an op that names no device on a GPU if there is one."""
     named = tf.DeviceSpec.from_string(device).device_type
-    return named or ("GPU" if tf.config.list_logical_devices("GPU") else "CPU")
+    return named or ("GPU" if tf.config.get_visible_devices("GPU") else "CPU")
 
 
 class NativeBackend:
@@ -41,7 +41,7 @@ class NativeBackend:
         if compat.in_xla() and not native.has_xla:
             reason = f"the ops cannot be compiled by XLA under TensorFlow {tf.__version__}"
             return Unsupported(
-                reason, "Pass `jit_compile=False` to `compile`, or use TensorFlow 2.22."
+                reason, "Pass `jit_compile=False` to `compile`, or use TensorFlow 2.17 or later."
             )
         if kind == "GPU" and not native.has_cuda:
             reason = f"the op library was built without CUDA ({native.why_no_cuda})"
@@ -77,7 +77,7 @@ class NativeRunner:
         self._eager: tuple[_Form, str, list[tf.Tensor]] | None = None
 
     def measure(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
-        return self._run(library.load().ops.tf_optim_measure, gradients, call)
+        return self._run("measure", gradients, call)
 
     def apply(self, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         if call.live is not True and self._accumulates:
@@ -88,16 +88,20 @@ class NativeRunner:
                 overwrite=scalars.select(given, settings.overwrite, 0.0),
             )
             call = call._replace(settings=settings)
-        return self._run(library.load().ops.tf_optim_apply, gradients, call)
+        return self._run("apply", gradients, call)
 
     def fuse(self, values: Sequence[Any]) -> list[Any]:
         return fuse_scalar_ops.fuse(values)
 
-    def _run(self, op: Any, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
+    def _run(self, phase: str, gradients: Sequence[Gradient], call: Call) -> tf.Tensor:
         is_eager = tf.executing_eagerly()
         optional = is_eager or self._accumulates
         var_states, inputs, sparse = self._inputs(gradients, call, optional)
-        form, bundled = _Form(sparse, call.post_updated, frozenset(call.row_masks)), []
+        form = _Form(sparse, call.post_updated, frozenset(call.row_masks))
+        settings = [scalars.tensor(x) for x in (*call.settings, *call.coefficients)]
+        if compat.in_xla():
+            plan, weights, arrays = self._plan(var_states, form, optional)
+            return xla_call.run(phase, weights + arrays, inputs, settings, plan, self._batch.size)
         if is_eager:
             plan, state = self._eager_plan_and_state(form)
         else:
@@ -109,13 +113,10 @@ class NativeRunner:
             direct = (weights + arrays)[: len(weights) + len(arrays) - len(bundled)]
             state = [variable.handle for variable in direct]
             state += [self._bundle(bundled).handle()] if bundled else []
-        settings = [scalars.tensor(x) for x in (*call.settings, *call.coefficients)]
         if not call.is_whole_function:
             settings = self.fuse(settings)
-        sums = op(state=state, inputs=inputs, settings=settings, plan=plan)
-        if bundled:
-            compat.keep_from_clusters(sums.op)
-        return sums
+        op = getattr(library.load().ops, f"tf_optim_{phase}")
+        return op(state=state, inputs=inputs, settings=settings, plan=plan, name=library.OP_NAME)
 
     def _bundle(self, variables: list[tf.Variable]) -> bundle.Bundle:
         key = tuple(map(id, variables))
@@ -131,13 +132,20 @@ class NativeRunner:
         inputs: list[tf.Tensor] = []
         empty = functools.cache(lambda dtype: tf.zeros([0, 0] if dtype.is_integer else [0], dtype))
         pairs = zip(self._batch.var_states, gradients, strict=True)
+        is_compiled = compat.in_xla()
         for k, (var_state, gradient) in enumerate(pairs):
             if isinstance(gradient, SparseRows):
                 latest[k] = True, gradient.values.dtype
-                inputs += gradient
+                inputs += (
+                    xla_call.fixed_rows(gradient, var_state.spec.shape) if is_compiled else gradient
+                )
             elif gradient is not None:
                 latest[k] = False, gradient.dtype
-                inputs.append(gradient)
+                inputs.append(
+                    xla_call.fixed_dense(gradient, var_state.spec.shape)
+                    if is_compiled
+                    else gradient
+                )
             elif optional:
                 inputs += map(empty, (latest[k][1], *[tf.int64] * 2 * latest[k][0]))
             else:
@@ -149,6 +157,7 @@ class NativeRunner:
                 inputs.append(tf.convert_to_tensor(var_state.gate))
             if var_state.row in call.row_masks:
                 inputs.append(call.row_masks[var_state.row])
+                inputs[-1].set_shape(var_state.spec.shape[:1])
         return var_states, inputs, frozenset(sparse)
 
     def _plan(

@@ -20,13 +20,11 @@ FEWEST_MEMBERS = 64
 # For each graph, the members' handles by the id of the tensor that is their bundle there.
 _members_in: weakref.WeakKeyDictionary[tf.Graph, dict[int, list[tf.Tensor]]]
 _members_in = weakref.WeakKeyDictionary()
-_compiled: weakref.WeakSet[tf.Graph] = weakref.WeakSet()  # those of them that XLA compiles
 
 
 def is_worthwhile(count: int) -> bool:
     """Whether the trace that is being made should bundle this many variables."""
-    is_in_function = tf.compat.v1.executing_eagerly_outside_functions() and not compat.in_xla()
-    return count >= FEWEST_MEMBERS and is_in_function
+    return count >= FEWEST_MEMBERS and tf.compat.v1.executing_eagerly_outside_functions()
 
 
 class Bundle:
@@ -53,8 +51,6 @@ class Bundle:
             return self._new()
         for graph, tensor in compat.capture_at_each_call(id(self), self.handle):
             _members_in.setdefault(graph, {})[id(tensor)] = self._members
-            if compat.in_xla():
-                _compiled.add(graph)
         return tensor
 
 
@@ -68,11 +64,5 @@ def _add_bundled_members(op: tf.Operation, reads: Any, writes: Any) -> bool:
     bundles, count = _members_in.get(op.graph), len(writes)
     for members in [bundles[id(t)] for t in writes if id(t) in bundles] if bundles else ():
         captured = {id(outside): inside for outside, inside in op.graph.captures}
-        used = [captured[id(handle)] for handle in members if id(handle) in captured]
-        if used and op.graph in _compiled:  # XLA would hold the locks that the step needs
-            raise ValueError(
-                "A function that XLA compiles uses the optimizer's slots, and also calls a step "
-                "that was traced without XLA. Give it a `tf.function` of the step that is its own."
-            )
-        writes.update(used)
+        writes.update([captured[id(handle)] for handle in members if id(handle) in captured])
     return len(writes) > count

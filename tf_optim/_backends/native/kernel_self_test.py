@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._backends.call import ACCUMULATE, SQUARES, UPDATE, Settings
-from tf_optim._backends.native import backend, fuse_scalar_ops, library
+from tf_optim._backends.native import backend, fuse_scalar_ops, library, xla_call
 from tf_optim._state.spec import AVERAGE, WEIGHT, ArraySpec, StateSpec
 
 CPU = "/CPU:0"
@@ -38,8 +38,11 @@ def _small(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _on(device: str, compiled: bool, function: Callable[[], Any]) -> Any:
     with tf.device(device):
-        run = tf.function(function, jit_compile=True, autograph=False) if compiled else function
-        return tf.nest.map_structure(np.asarray, run())
+        if compiled:  # a concrete function does not count towards TensorFlow's warning of retracing
+            function = tf.function(
+                function, jit_compile=True, autograph=False
+            ).get_concrete_function()
+        return tf.nest.map_structure(np.asarray, function())
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray, rounded: bool) -> bool:
@@ -113,20 +116,22 @@ class KernelTest(NamedTuple):
 
     def update(self, start: list[np.ndarray], step: int, device: str, compiled: bool) -> list[Any]:
         """The state after one update, and then the sums of the two ops."""
-        ops = library.load().ops
         with tf.device(device):
             state = [tf.Variable(value) for value in start]
 
-        def call(op: Any, action: float) -> tf.Tensor:
+        def call(phase: str, action: float) -> tf.Tensor:
             inputs, settings = self.inputs(step), self.settings(action, step)
             inputs, settings = ([tf.constant(x) for x in xs] for xs in (inputs, settings))
+            if compiled:
+                return xla_call.run(phase, state, inputs, settings, self.plan, 1)
+            op = getattr(library.load().ops, f"tf_optim_{phase}")
             handles = [variable.handle for variable in state]
             return op(state=handles, inputs=inputs, settings=settings, plan=self.plan)
 
         def calls() -> list[tf.Tensor]:
             if self.accumulates:
-                call(ops.tf_optim_apply, ACCUMULATE)
-            return [call(ops.tf_optim_measure, UPDATE), call(ops.tf_optim_apply, UPDATE)]
+                call("apply", ACCUMULATE)
+            return [call("measure", UPDATE), call("apply", UPDATE)]
 
         measured, applied = _on(device, compiled, calls)
         return [
@@ -148,7 +153,7 @@ class KernelTest(NamedTuple):
 
 
 def rounding_fault(device: str, compiled: bool) -> str | None:
-    """The same for the one kernel of TfOptimQuantize."""
+    """The same for the one kernel of TfOptimQuantize, which XLA never runs."""
     values = np.random.default_rng(0).normal(size=_LENGTH)
 
     def calls() -> list[tf.Tensor]:
@@ -158,7 +163,7 @@ def rounding_fault(device: str, compiled: bool) -> str | None:
             for dtype, stochastic in itertools.product((tf.float32, tf.bfloat16), (False, True))
         ]
 
-    pairs = zip(_on(device, compiled, calls), _on(CPU, False, calls), strict=True)
+    pairs = zip(_on(device, False, calls), _on(CPU, False, calls), strict=True)
     same = all(actual.tobytes() == expected.tobytes() for actual, expected in pairs)
     return None if same else "rounding to a simulated format differs from the CPU's"
 

@@ -1,26 +1,25 @@
 """The GPU kernels that most training needs, and the architectures to compile them for."""
 
 import re
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from tf_optim._backends.call import Settings
+from tf_optim._backends.native.core import Core, Kernel, call_texts
 
 _SHAPE, _GROUPS, _COMMON_SETTINGS = (2, 256), 2, len(Settings._fields)
-_BFLOAT16 = np.uint16  # as tf_optim_kernels takes it
 
 
 class _Variable(NamedTuple):
     line: str  # of a plan
     slots: int
-    slot_dtype: Any = np.float32
+    slot_dtype: str = "float32"
 
 
 _USUAL = [
     *(
         _Variable(f"adam {words}", 2, dtype)
-        for dtype in (np.float32, _BFLOAT16, np.uint8)
+        for dtype in ("float32", "bfloat16", "uint8")
         for words in ("", "average", "sparse")
     ),
     _Variable("adam sparse average", 2),
@@ -35,29 +34,39 @@ _USUAL = [
 ]
 
 
-def _operands(variable: _Variable) -> tuple[str, list, list, list]:
-    import tf_optim_kernels
-
+def _call(variable: _Variable, core: Core) -> list[str]:
     rule, *words = variable.line.split()
-    dense, slot = np.zeros(_SHAPE, np.float32), [np.zeros(_SHAPE, variable.slot_dtype)]
-    slot += [np.zeros(_GROUPS, np.int16)] * (variable.slot_dtype == np.uint8)
-    moments = [np.zeros(length, np.float32) for length in _SHAPE if "axes=0x1" in words]
+    dense = ("float32", _SHAPE)
+    slot = [
+        (variable.slot_dtype, _SHAPE),
+        *[("int16", [_GROUPS])] * (variable.slot_dtype == "uint8"),
+    ]
+    moments = [("float32", [length]) for length in _SHAPE if "axes=0x1" in words]
     state = [dense, *slot * variable.slots, *moments, *[dense] * ("average" in words)]
-    inputs = [dense, *[np.zeros(_SHAPE[0], np.int64)] * 2 * ("sparse" in words)]
-    settings = [np.zeros(())] * (_COMMON_SETTINGS + len(tf_optim_kernels.rules()[rule]))
-    return " ".join([f"v2 variables=1\n{rule} id=0", *words]), state, inputs, settings
+    inputs = [dense, *[("int64", _SHAPE[:1])] * 2 * ("sparse" in words)]
+    settings = [("float64", ())] * (_COMMON_SETTINGS + core.coefficient_count(rule))
+    return call_texts(" ".join([f"v2 variables=1\n{rule} id=0", *words]), state, inputs, settings)
 
 
-def usual_programs(cuda: Any) -> list[Any]:
-    programs = [program for each in _USUAL for program in cuda.programs(*_operands(each))]
-    return list({p.source: p for p in programs + cuda.common_programs()}.values())
+def compile_usual(architecture: int, core: Core) -> Iterator[Kernel]:
+    """Puts each in the cache, unless it is there."""
+    seen = set()
+    for call in [*(_call(variable, core) for variable in _USUAL), []]:
+        for kernel in core.compile(architecture, call):
+            if not kernel.path:
+                raise RuntimeError(
+                    "the cache cannot be written. Set TF_OPTIM_CACHE to a folder that can."
+                )
+            if kernel.path not in seen:
+                seen.add(kernel.path)
+                yield kernel
 
 
-def architectures(names: list[str], cuda: Any) -> list[int]:
+def architectures(names: list[str], core: Core) -> list[int]:
     """Takes names such as "sm_90", for which 90 stands. No name means this machine's GPUs."""
-    if not names and not cuda.device_count():
+    found = [] if names else core.architectures()
+    if not names and not found:
         raise ValueError("There is no GPU, so --gpu_arch needs a name such as sm_90.")
-    found = [] if names else list(map(cuda.architecture, range(cuda.device_count())))
     for name in names:
         match = re.fullmatch(r"(?:sm_)?([1-9]\d{1,2})[af]?", name)
         if match is None:

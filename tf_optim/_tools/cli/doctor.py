@@ -4,12 +4,12 @@ import argparse
 import importlib.metadata
 import platform
 import re
-from typing import Any
 
 import tensorflow as tf
 
 import tf_optim
-from tf_optim._backends.native import library, nvrtc, precompile, selfcheck
+from tf_optim._backends.native import library, precompile, selfcheck
+from tf_optim._backends.native.core import Core, Kernel, Toolchain
 from tf_optim._base import front_ends
 
 
@@ -36,13 +36,13 @@ def run(args: argparse.Namespace) -> int:
 
     gpus = [f"/GPU:{index}" for index, _ in enumerate(tf.config.list_logical_devices("GPU"))]
     _show("backend", f"native, built for TensorFlow {native.built_for}")
-    passed = [_show_instruction_set()]
-    _show("XLA", "native" if native.has_xla else "portable (native needs TensorFlow 2.22)")
+    passed = [_show_instruction_set(native.core)]
+    _show("XLA", "native" if native.has_xla else "portable (native needs TensorFlow 2.17)")
     _show("CUDA", f"{_cuda_support(native)}; GPUs found: {len(gpus)}")
     if gpus and native.has_cuda:
-        _show_toolchains()
+        _show_toolchains(native.core)
     passed += [_check(device, compiled=False) for device in ("/CPU:0", *gpus)]
-    passed += [_check(device, compiled=True) for device in gpus if native.has_xla]
+    passed += [_check(device, compiled=True) for device in ("/CPU:0", *gpus) if native.has_xla]
     return 0 if all(passed) else 1
 
 
@@ -67,12 +67,10 @@ def _show_versions() -> None:
     _show("front end", front_ends.current().__name__)
 
 
-def _show_instruction_set() -> bool:
+def _show_instruction_set(core: Core) -> bool:
     try:
-        import tf_optim_kernels as kernels
-
-        in_use, available = kernels.default_instruction_set(), kernels.instruction_sets()
-    except (ImportError, ValueError) as error:
+        in_use, *available = core.instruction_sets()
+    except ValueError as error:
         _show("instruction set", f"FAILED: {error}")
         return False
     _show("instruction set", f"{in_use} (this machine runs {', '.join(available)})")
@@ -83,22 +81,21 @@ def _cuda_support(native: library.Library) -> str:
     return "built" if native.has_cuda else f"not built, because {native.why_no_cuda}"
 
 
-def _describe(toolchain: Any) -> str:
+def _describe(toolchain: Toolchain) -> str:
     output = "PTX" if toolchain.ptx else "machine code"
     return (
         f"{output} for sm_{toolchain.architecture}, NVRTC {toolchain.version} at {toolchain.path}"
     )
 
 
-def _show_toolchains() -> None:
+def _show_toolchains(core: Core) -> None:
     """Whether they work is for the checks to say, which go through the op library."""
     try:
-        cuda = nvrtc.guided_module()
-        _show("driver", f"supports CUDA {cuda.driver_version()}")
-        for architecture in precompile.architectures([], cuda):
-            _show(f"sm_{architecture}", _describe(cuda.Toolchain(architecture)))
-        _show("kernel cache", cuda.cache_folder() or "none")
-    except (ImportError, RuntimeError, ValueError) as error:
+        _show("driver", f"supports CUDA {core.driver_version()}")
+        for architecture in precompile.architectures([], core):
+            _show(f"sm_{architecture}", _describe(core.toolchain(architecture)))
+        _show("kernel cache", core.cache_folder() or "none")
+    except (RuntimeError, ValueError) as error:
         _show("GPU tools", f"FAILED: {error}")
 
 
@@ -108,10 +105,10 @@ def _precompile(names: list[str], native: library.Library) -> bool:
         print(library.HINT)
         return False
     try:
-        cuda = nvrtc.guided_module()
-        architectures = precompile.architectures(names, cuda)
-        _show("kernel cache", cuda.cache_folder() or "none")
-        for architecture, toolchain in [(a, cuda.Toolchain(a)) for a in architectures]:
+        core = native.core
+        architectures = precompile.architectures(names, core)
+        _show("kernel cache", core.cache_folder() or "none")
+        for architecture, toolchain in [(a, core.toolchain(a)) for a in architectures]:
             if toolchain.ptx:
                 raise RuntimeError(
                     f"NVRTC {toolchain.version} at {toolchain.path} does not know "
@@ -119,25 +116,19 @@ def _precompile(names: list[str], native: library.Library) -> bool:
                     "`pip install --upgrade nvidia-cuda-nvrtc-cu12`."
                 )
             _show(f"sm_{architecture}", _describe(toolchain))
-            for program in precompile.usual_programs(cuda):
-                _compile(program, toolchain)
-    except (ImportError, RuntimeError) as error:
+            for kernel in precompile.compile_usual(architecture, core):
+                _show_kernel(kernel)
+    except RuntimeError as error:
         _show("GPU kernels", f"FAILED: {error}")
         return False
     return True
 
 
-def _compile(program: Any, toolchain: Any) -> None:
-    compiled = program.compile(toolchain)
-    if not compiled.path:
-        raise RuntimeError("the cache cannot be written. Set TF_OPTIM_CACHE to a folder that can.")
+def _show_kernel(kernel: Kernel) -> None:
     # The log has figures for each function that the kernel calls, too.
-    found = {
-        u: re.findall(rf"(\d+) {u}", compiled.log) for u in ("registers", "bytes spill stores")
-    }
+    found = {u: re.findall(rf"(\d+) {u}", kernel.log) for u in ("registers", "bytes spill stores")}
     figures = [f"{max(map(int, counts))} {unit}" for unit, counts in found.items() if counts]
-    status = "cached" if compiled.from_cache else "compiled"
-    print(f"  {status:<9}{', '.join(figures):>36}  {program.description}", flush=True)
+    print(f"  {kernel.status:<9}{', '.join(figures):>36}  {kernel.description}", flush=True)
 
 
 def _check(device: str, compiled: bool) -> bool:

@@ -1,9 +1,12 @@
 # tf_optim_core: planning, validation and the CPU kernels. It needs neither TensorFlow nor Python.
-add_library(tf_optim_core STATIC
-  cc/host/array.cc cc/host/bind.cc cc/host/job.cc cc/host/plan.cc cc/host/quantize.cc
+add_library(tf_optim_core SHARED
+  cc/api/ask.cc cc/host/array.cc cc/host/bind.cc cc/host/job.cc cc/host/plan.cc cc/host/quantize.cc
   cc/host/scalars.cc cc/cpu/dispatch.cc cc/cpu/parallel.cc cc/cpu/run.cc)
 target_compile_options(tf_optim_core PRIVATE -Wall -Wextra)
 target_link_libraries(tf_optim_core PUBLIC Threads::Threads)
+set_target_properties(tf_optim_core PROPERTIES
+  CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY "${TF_OPTIM_NATIVE_DIR}")
+target_compile_options(tf_optim_core PRIVATE -fno-semantic-interposition)
 
 # No errno and no traps let loops with roots and selects vectorise; neither changes a result.
 # No contraction into FMA makes every instruction set give the same bits.
