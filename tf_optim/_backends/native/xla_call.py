@@ -110,13 +110,13 @@ def _module(
         for k in range(aliased)
     )
     is_open = not all(x.shape.is_fully_defined() for x in operands)
-    # XlaCallModule fills in open dimensions only for a module with this attribute.
+    # XlaCallModule fills in open dimensions only for a module with JAX's attribute. And TensorFlow
+    # 2.17 knows a typed call only by `mhlo.backend_config`, not yet by `api_version = 4`.
     return f"""
 module @tf_optim attributes {{jax.uses_shape_polymorphism = {str(is_open).lower()}}} {{
   func.func public @main({parameters}) -> ({returned}) {{
     %y:{len(results)} = stablehlo.custom_call @tf_optim_step({join(names)}) {{
-      api_version = 4 : i32,
-      backend_config = {{{attributes}}},
+      mhlo.backend_config = {{{attributes}}},
       operand_layouts = [{join(map(_row_major, operands))}],
       result_layouts = [{join(map(_row_major, results))}],
       output_operand_aliases = [{aliases}]
