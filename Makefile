@@ -18,7 +18,7 @@ CXX_FILES := $(shell find cc tests -name '*.h' -o -name '*.cc')
 # Named for the settings, so that a change of settings sets up again.
 SETTINGS := $(VENV)/settings-$(subst [,-,$(subst ],,$(TENSORFLOW)))-$(TF_VERSION)-$(TF_OPTIM_CUDA)
 
-.PHONY: build demo test test-all bench wheel lint format clean
+.PHONY: build demo test test-all bench docs wheel lint format clean
 
 build: $(LIBRARY)
 
@@ -34,6 +34,9 @@ test-all: build
 
 bench: build
 	$(BIN)/tf-optim bench $(ARGS)
+
+docs: | $(BIN)/mkdocs
+	PATH="$(abspath $(BIN)):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict $(ARGS)
 
 # It has a small environment of its own, with no TensorFlow.
 wheel:
@@ -75,3 +78,6 @@ $(LIBRARY): $(SETTINGS) pyproject.toml setup.py CMakeLists.txt $(wildcard cmake/
 
 $(BIN)/ruff: setup.py | $(LIBRARY)
 	$(PIP) --editable '.[lint]' && touch $@
+
+$(BIN)/mkdocs: setup.py | $(LIBRARY)
+	$(PIP) --editable '.[docs]' && touch $@

@@ -66,6 +66,15 @@ setup(
             "setuptools>=70.1",
             "tensorboard",
         ],
+        "docs": [
+            "griffelib==2.5.0",
+            "mkdocs==1.6.1",
+            "mkdocs-material==9.8.3",
+            "mkdocstrings==1.0.8",
+            "mkdocstrings-python==2.0.12",
+            "pymdown-extensions==14.1",
+            "ruff==0.17.8",
+        ],
         # Pinned, because a new release formats and judges the same code differently.
         "lint": [
             "clang-format==23.1.5",

@@ -367,6 +367,11 @@ def test_the_cyclical_schedules(front_end, keras):
         np.testing.assert_array_equal(revived(steps), schedule(steps))
     with pytest.raises(ValueError, match="`step_size` must be finite and > 0"):
         addons.TriangularCyclicalLearningRate(0, 1, 0)
+    with pytest.raises(ValueError, match="scale_mode"):
+        addons.Triangular2CyclicalLearningRate(0, 1, 1, "cycles")
+    saved = falling.get_config() | {"scale_mode": "step", "name": "own"}
+    loaded = type(falling).from_config(saved)
+    assert float(loaded(3)) == float(falling(3)) and loaded.get_config()["name"] == "own"
 
 
 def inverse(cycle):

@@ -141,6 +141,12 @@ def test_version_is_checked_before_loading(tmp_path, monkeypatch, built_for, run
     assert loaded == [f"{tmp_path}/{built_for}.so"] * accepted
 
 
+def test_an_early_keras_3_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr("keras.__version__", "3.6.0")
+    with pytest.raises(ImportError, match=r"needs Keras 3\.7 .* This is Keras 3\.6\.0"):
+        front_ends.has_keras3.__wrapped__()
+
+
 def test_damaged_install_is_explained(tmp_path):
     assert "not built" in library.open_library(tmp_path).problem
     (tmp_path / f"{tf.__version__}.so").write_text("not a library")

@@ -11,7 +11,13 @@ NAMES = ("keras3", "keras2", "legacy")
 
 @functools.cache
 def has_keras3() -> bool:
-    return int(importlib.import_module("keras").__version__.split(".")[0]) >= 3
+    version = importlib.import_module("keras").__version__
+    release = tuple(map(int, version.split(".")[:2]))
+    if (3, 0) <= release < (3, 7):  # they have other variables and counters
+        raise ImportError(
+            f"tf_optim needs Keras 3.7 or later, or Keras 2. This is Keras {version}."
+        )
+    return release >= (3, 0)
 
 
 def legacy_package() -> str:

@@ -20,7 +20,7 @@ from tf_optim._config.optimizer import OptimizerConfig
 from tf_optim._config.options import Options
 from tf_optim._config.resolver import GroupResolver, Memberships
 from tf_optim._config.selection import Exclusions
-from tf_optim._keras import arguments, config, extension_points, transformers
+from tf_optim._keras import arguments, config, descriptors, extension_points, transformers
 from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._keras.own_attributes import OwnAttributes
 from tf_optim._keras.subclass_state import SubclassState
@@ -90,7 +90,7 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
             cls.__doc__ = arguments.docstring(cls.__bases__[0].__doc__, cls._rule, cls.__init__)
         for name in [*checks.field_names(cls._rule), *checks.field_names(Options), TRANSFORMERS]:
             if name != _EXCLUDE:  # a `SettingAndMethod`
-                setattr(cls, name, arguments.Setting(name))
+                setattr(cls, name, descriptors.Setting(name))
 
     def _store(self, **attributes: Any) -> None:
         vars(self).update(attributes)

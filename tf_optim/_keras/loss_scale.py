@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks, compat, replicas, scalars, views
 from tf_optim._base.scalars import Scalar
-from tf_optim._keras import arguments
+from tf_optim._keras import descriptors
 from tf_optim._keras.optimizer import Optimizer
 from tf_optim._step import gradients, loss_scale
 from tf_optim._step.loss_scale import DynamicScale, LossScaling, Policy
@@ -76,7 +76,7 @@ class Wrapper:
     def _is_inner_setting(self, name: str) -> bool:
         held = vars(self)
         inner = held.get("inner_optimizer") or held.get(compat.V2WrapperFields.INNER)
-        return isinstance(inspect.getattr_static(type(inner), name, None), arguments.Setting)
+        return isinstance(inspect.getattr_static(type(inner), name, None), descriptors.Setting)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _FORWARDED or (name[0] != "_" and self._is_inner_setting(name)):

@@ -11,7 +11,7 @@ from tf_optim._backends import choice, python_rule
 from tf_optim._base import checks, replicas, scalars, views
 from tf_optim._checkpoint.lr_scales import ScaleRequest
 from tf_optim._config import grouping
-from tf_optim._keras import arguments
+from tf_optim._keras import descriptors
 from tf_optim._keras.stepping import SteppingOptimizer
 from tf_optim._state import counters, storage
 from tf_optim._state.spec import make_spec
@@ -30,7 +30,7 @@ class Optimizer(SteppingOptimizer):
 
     # Settings
 
-    @arguments.SettingAndMethod
+    @descriptors.SettingAndMethod
     def exclude_from_weight_decay(
         self, var_list: Iterable[Any] | None = None, var_names: Iterable[str] | None = None
     ) -> None:
@@ -120,7 +120,7 @@ class Optimizer(SteppingOptimizer):
 
     # Reading
 
-    @arguments.Result
+    @descriptors.Result
     def active_backend(self) -> str:
         """What the latest step used, or the first one will: "native", "portable" or "hooks".
 
@@ -133,12 +133,12 @@ class Optimizer(SteppingOptimizer):
         chosen = chosen or [choice.choose(self._config.options.backend, "", tf.float32)]
         return next((each.name for each in chosen if each.name != "native"), "native")
 
-    @arguments.Result
+    @descriptors.Result
     def grad_norm(self) -> tf.Variable:
         """The global norm of the latest update's gradient, unscaled and before clipping."""
         return self._scalar(GRAD_NORM, tf.float32)
 
-    @arguments.Result
+    @descriptors.Result
     def skipped_steps(self) -> tf.Variable:
         """How many calls were skipped, for a non-finite gradient or a `norm_scale` of 0."""
         return self._scalar(SKIPPED_STEPS, tf.int64)

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from tf_optim._keras import arguments
+from tf_optim._keras import arguments, descriptors
 from tf_optim._keras.extension_points import Points, is_ours
 from tf_optim._keras.subclass_state import SubclassState
 
@@ -28,7 +28,7 @@ class OwnAttributes:
     def _list_names(cls) -> None:
         if is_ours(cls):
             members = (item for base in cls.__mro__ for item in vars(base).items())
-            results = {name for name, member in members if isinstance(member, arguments.Result)}
+            results = {name for name, member in members if isinstance(member, descriptors.Result)}
             added = arguments.keyword_only(cls.__init__) - {*cls._stock_settings}
             cls._added_settings = added | results
             cls._private_names = _private_names_of(cls) - cls._points.all
@@ -56,7 +56,7 @@ class OwnAttributes:
         if name in self._private_names:
             raise _taken(type(self), name)
         held = inspect.getattr_static(type(self), name, None)
-        is_setting = isinstance(held, arguments.Setting) and not self._may_be_own(name)
+        is_setting = isinstance(held, descriptors.Setting) and not self._may_be_own(name)
         if is_setting or isinstance(held, property):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
         else:

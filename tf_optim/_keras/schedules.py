@@ -1,7 +1,6 @@
 """tensor2tensor's learning-rate schedule: a product of named factors."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -10,6 +9,13 @@ import tensorflow as tf
 
 from tf_optim._base import checks
 from tf_optim._config.hparams import HParams
+from tf_optim._config.schedule_checks import (
+    check_amount,
+    check_boundaries,
+    check_each,
+    check_length,
+    check_step,
+)
 
 _DECAY = ("decay_steps", "decay_rate", "decay_staircase")
 # The arguments that each factor reads, and those that each scheme of "legacy" adds.
@@ -247,35 +253,6 @@ def _text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError(f"`{name}` must be a string. Received: {name}={value!r}")
     return value
-
-
-def check_amount(name: str, value: Any) -> float:
-    return checks.number(name, value, at_least=0)
-
-
-def check_step(name: str, value: Any, at_least: int = 0) -> int:
-    """Also takes a whole float, since people write 1e5 steps."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return checks.integer(name, value, at_least=at_least, at_most=2**53)
-
-
-def check_length(name: str, value: Any) -> int:
-    return check_step(name, value, at_least=1)
-
-
-def check_each(check: Callable[[str, Any], Any]) -> Callable[[str, Any], tuple[Any, ...]]:
-    def check_all(name: str, values: Any) -> tuple[Any, ...]:
-        if not isinstance(values, list | tuple):
-            raise ValueError(f"`{name}` must be a list. Received: {name}={values!r}")
-        return tuple(check(name, value) for value in values)
-
-    return check_all
-
-
-def check_boundaries(boundaries: Sequence[int]) -> None:
-    if any(first >= second for first, second in itertools.pairwise(boundaries)):
-        raise ValueError(f"`boundaries` must increase. Received: {list(boundaries)}")
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {

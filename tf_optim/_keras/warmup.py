@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 import tensorflow as tf
 
 from tf_optim._base import scalars
-from tf_optim._keras.schedules import check_amount, check_step
+from tf_optim._config.schedule_checks import check_amount, check_step
 
 
 class WarmUp:

@@ -9,7 +9,17 @@ import tensorflow as tf
 from tf_optim._base import checks, scalars
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import Arguments, LearningRate, Live
-from tf_optim._rules.base import Constructor, Kernel, Reductions, Rule, Slot, Tensors, Update, lerp
+from tf_optim._rules.base import (
+    Constructor,
+    Kernel,
+    Reductions,
+    Rule,
+    Slot,
+    Tensors,
+    Update,
+    lerp,
+    lerp_positive,
+)
 
 _BETA_2_DECAY = -0.8
 
@@ -153,8 +163,7 @@ class AdafactorRule(Rule, Reductions):
 
 
 def _blend(c: Coefficients, moment: tf.Tensor, squares: tf.Tensor) -> tf.Tensor:
-    # With no decay, `approach` could cancel a small square to 0.
-    return (moment - moment * c.one_minus_decay) + (squares + c.epsilon_1) * c.one_minus_decay
+    return lerp_positive(moment, squares + c.epsilon_1, c.one_minus_decay)
 
 
 def factor(

@@ -118,7 +118,9 @@ class YellowFinRule(Rule, Tuner):
                 f"positive number. Give a schedule as `lr_factor`. Received: {learning_rate!r}"
             )
         if any(group.learning_rate is not None for group in options.groups):
-            raise ValueError("YellowFin tunes the rate, so a group can only set `lr_scale`.")
+            raise ValueError(
+                "YellowFin tunes the learning rate, so a group can only set `lr_scale`."
+            )
         if options.skip_nonfinite is False:
             raise ValueError("YellowFin needs `skip_nonfinite`: one NaN would ruin its estimates.")
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_optim._base import compat, replicas
 from tf_optim._config.arguments import Pairs
-from tf_optim._keras import arguments, config
+from tf_optim._keras import config, descriptors
 from tf_optim._state import state
 from tf_optim._state.state import LEARNING_RATE, Initial
 from tf_optim._step import gradients
@@ -39,7 +39,7 @@ _REMADE = (
 class TfKerasOptimizer(WeightList):
     _keras = keras
     _aggregator: Any = None  # the user's
-    gradient_aggregator = arguments.Setting(_AGGREGATOR)
+    gradient_aggregator = descriptors.Setting(_AGGREGATOR)
 
     def _as_in_family(self, given: dict[str, Any]) -> dict[str, Any]:
         if "lr" in given["options"]:

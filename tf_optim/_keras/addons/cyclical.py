@@ -23,8 +23,8 @@ class CyclicalLearningRate:
         maximal_learning_rate: The learning rate in the middle of a cycle whose scale is 1.
         step_size: The updates in half a cycle.
         scale_fn: Maps a float32 tensor to the factor of the amplitude.
-        scale_mode: "cycle" gives `scale_fn` the cycle's number, from 1. Any other text gives it the
-            number of updates done.
+        scale_mode: "cycle" gives `scale_fn` the cycle's number, from 1. "iterations" gives it
+            the number of updates done.
         name: The name scope of its ops.
 
     Examples:
@@ -54,8 +54,7 @@ class CyclicalLearningRate:
         self.step_size = checks.hyperparameter("step_size", step_size, above=0)
         if not callable(scale_fn):
             raise ValueError(f"`scale_fn` must be a function. Received: {scale_fn!r}")
-        if not isinstance(scale_mode, str):
-            raise ValueError(f"`scale_mode` must be text. Received: {scale_mode!r}")
+        checks.choice("scale_mode", scale_mode, ("cycle", "iterations", "iteration"))
         self.scale_fn, self.scale_mode, self.name = scale_fn, scale_mode, name
 
     def __call__(self, step: Any) -> tf.Tensor:
@@ -79,12 +78,14 @@ class CyclicalLearningRate:
         config: dict[str, Any] = {name: float(scalars.read(getattr(self, name))) for name in shape}
         if "scale_fn" in inspect.signature(type(self)).parameters:
             config["scale_fn"] = self.scale_fn
-        return config | {"scale_mode": self.scale_mode}
+        return config | {"scale_mode": self.scale_mode, "name": self.name}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         if isinstance(config.get("scale_fn"), Mapping | str):
             config = {**config, "scale_fn": cls._revive(config["scale_fn"])}
+        if config.get("scale_mode", "cycle") != "cycle":  # Addons saves, and so reads, any text
+            config = {**config, "scale_mode": "iterations"}
         return cls(**config)
 
 

@@ -11,7 +11,7 @@ from tf_optim._base import checks
 from tf_optim._config import averaging as presets
 from tf_optim._config.arguments import Live
 from tf_optim._config.options import Options
-from tf_optim._keras import arguments, config, extension_points
+from tf_optim._keras import arguments, config, descriptors, extension_points
 from tf_optim._keras.addons import inner as inners
 from tf_optim._keras.addons.spellings import Addon
 from tf_optim._keras.base import OptimizerBase
@@ -34,7 +34,7 @@ class Wrapper(Addon):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for name in checks.field_names(cls._preset) if "_preset" in vars(cls) else ():
-            setattr(cls, name, arguments.Setting(name))
+            setattr(cls, name, descriptors.Setting(name))
 
     def _construct(self, given: dict[str, Any]) -> None:
         cls = type(self)

@@ -4,7 +4,8 @@ import types
 from typing import Any
 
 from tf_optim._base import checks
-from tf_optim._keras import identifiers, schedules
+from tf_optim._config import schedule_checks
+from tf_optim._keras import identifiers
 from tf_optim._loaders.config import sections
 
 _STOCK = (
@@ -19,15 +20,15 @@ _CYCLICAL = [f"{kind}CyclicalLearningRate" for kind in ("Triangular", "Triangula
 # Keras checks few arguments, and computes in the type of the first LR, even if that is `int`.
 # An argument that is not listed is a float of at least 0.
 _STOCK_CHECKS: dict[str, Any] = {
-    "boundaries": schedules.check_each(schedules.check_step),
+    "boundaries": schedule_checks.check_each(schedule_checks.check_step),
     "cycle": checks.flag,
-    "decay_steps": schedules.check_length,
-    "first_decay_steps": schedules.check_length,
+    "decay_steps": schedule_checks.check_length,
+    "first_decay_steps": schedule_checks.check_length,
     "name": lambda name, value: str(value),
     "staircase": checks.flag,
     "t_mul": lambda name, value: checks.number(name, value, at_least=1),
-    "values": schedules.check_each(schedules.check_amount),
-    "warmup_steps": schedules.check_step,
+    "values": schedule_checks.check_each(schedule_checks.check_amount),
+    "warmup_steps": schedule_checks.check_step,
 }
 
 
@@ -48,7 +49,7 @@ def build(package: types.ModuleType, value: Any) -> Any:
 
 def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
     checked = {
-        name: _STOCK_CHECKS.get(name, schedules.check_amount)(name, value)
+        name: _STOCK_CHECKS.get(name, schedule_checks.check_amount)(name, value)
         for name, value in arguments.items()
         if value is not None
     }
@@ -57,7 +58,7 @@ def _checked(arguments: dict[str, Any]) -> dict[str, Any]:
     if "warmup_target" in checked and not checked.get("warmup_steps"):
         raise ValueError("`warmup_target` needs `warmup_steps` of at least 1.")
     if "boundaries" in checked:
-        schedules.check_boundaries(checked["boundaries"])
+        schedule_checks.check_boundaries(checked["boundaries"])
         if not 0 < len(checked["boundaries"]) == len(checked["values"]) - 1:
             raise ValueError("`boundaries` needs at least one entry, and `values` one more.")
     return {name: list(x) if isinstance(x, tuple) else x for name, x in checked.items()}

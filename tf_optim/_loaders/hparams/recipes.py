@@ -89,7 +89,7 @@ def _first_rate(hparams: HParams, rate: Any) -> dict[str, Any]:
             "Give a positive number."
         )
     warnings.warn(
-        f"YellowFin tunes the rate, so only the first `learning_rate`, {first:.3g}, is used. "
+        f"YellowFin tunes the learning rate, so only the first one, {first:.3g}, is used. "
         "`lr_factor` takes a schedule.",
         stacklevel=4,
     )

@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("tf-optim: interrupted", file=sys.stderr)
         return INTERRUPTED
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         if logging.level_debug():  # --verbosity=1
             raise
         print(f"tf-optim: error: {' '.join(str(error).split())}", file=sys.stderr)
