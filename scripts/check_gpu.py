@@ -1,13 +1,14 @@
 """Builds the CUDA kernels, times them beside PyTorch, and checks them on a GPU.
 
-It needs g++, NVRTC, pybind11, NumPy, PyTorch, pytest and pytest-xdist, and neither TensorFlow nor
-CMake. Each stage runs in processes of its own and has a time budget, so a failure hides nothing
-that comes after it. docs/gpu.md explains the output.
+It needs g++, NVRTC, pybind11, NumPy, PyTorch, pytest and pytest-xdist, and for one stage JAX, but
+neither TensorFlow nor CMake. Each stage runs in processes of its own and has a time budget, so a
+failure hides nothing that comes after it. docs/gpu.md explains the output.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
+import importlib.util
 import os
 import shutil
 import signal
@@ -22,7 +23,7 @@ from typing import NamedTuple
 import pybind11
 
 ROOT = Path(__file__).resolve().parent.parent
-STAGES = ("build", "time", "check", "nvrtc", "sanitize")
+STAGES = ("build", "time", "check", "xla", "nvrtc", "sanitize")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # -P and the empty pythonpath keep a build in the checkout from hiding this script's build.
 PYTHON = [sys.executable, "-P", "-u"]
@@ -57,7 +58,7 @@ def build(folder: Path) -> None:
     sources = [folder / "embedded_sources.cc"]
     subprocess.run(["sh", "build_support/embed.sh", sources[0]], cwd=ROOT, check=True)
     sources += [
-        p for name in ("host", "cpu", "cuda", "python") for p in ROOT.glob(f"cc/{name}/*.cc")
+        p for name in ("api", "host", "cpu", "cuda", "python") for p in ROOT.glob(f"cc/{name}/*.cc")
     ]
     commands = [[*host, str(source)] for source in sources if source.name != "kernels.cc"]
     # The CPU is only the reference here, so each instruction set gets the same plain code.
@@ -75,6 +76,15 @@ def build(folder: Path) -> None:
     subprocess.run(["g++", "-shared", *objects, "-ldl", "-o", str(module)], check=True)
 
 
+def handlers_for_jax(folder: Path) -> Command:
+    """The objects hold the Python module too, which this library never calls."""
+    jaxlib = importlib.util.find_spec("jaxlib")
+    include = f"-I{Path(jaxlib.origin).parent / 'include'}" if jaxlib and jaxlib.origin else "-I."
+    sources = ["tests/kernels/jax_handlers.cc", *map(str, folder.glob("*.o"))]
+    flags = ["-std=c++17", "-DTF_OPTIM_CUDA", "-I.", include, "-shared", "-fPIC"]
+    return Command("build for JAX", 60, ["g++", *flags, *sources, "-o", f"{folder}/handlers.so"])
+
+
 def simulate(folder: Path) -> None:
     """Gives child processes a simulated GPU, which runs kernels that are compiled for the host."""
     sys.path.insert(0, str(ROOT))
@@ -83,7 +93,7 @@ def simulate(folder: Path) -> None:
     os.environ.update(host(folder, "-O1"), SIMULATED_GPU_GENERAL="1")
 
 
-def commands_of(stage: str, other_nvrtcs: list[str]) -> Iterator[Command]:
+def commands_of(stage: str, folder: Path, other_nvrtcs: list[str]) -> Iterator[Command]:
     describe = [*PYTHON, "-c", DESCRIBE_TOOLS]
     # Most of the time goes to compiling kernels, which each worker does for itself.
     parallel = [*PYTEST, f"--numprocesses={min(os.cpu_count() or 1, 14)}", "--dist=worksteal"]
@@ -93,6 +103,10 @@ def commands_of(stage: str, other_nvrtcs: list[str]) -> Iterator[Command]:
     elif stage == "check":
         more = [f"tests/kernels/test_{name}.py" for name in ("gpu", "plan_words")]
         yield Command("check", 400, [*parallel, *QUICK_TESTS, *more])
+    elif stage == "xla":
+        yield handlers_for_jax(folder)
+        built = {"TF_OPTIM_TEST_JAX_HANDLERS": f"{folder}/handlers.so"}
+        yield Command("xla", 90, [*PYTEST, "-s", "tests/kernels/test_jax.py"], built)
     elif stage == "nvrtc":
         for library in other_nvrtcs:
             chosen = {"TF_OPTIM_NVRTC": library}
@@ -139,9 +153,9 @@ def main() -> None:
         simulate(folder / "simulated")
     outcomes = []
     for stage in args.stages:
-        if stage == "sanitize" and args.dry_run:
+        if stage in ("xla", "sanitize") and args.dry_run:
             continue
-        for command in commands_of(stage, args.nvrtc):
+        for command in commands_of(stage, folder, args.nvrtc):
             print(f"--- {command.name}", flush=True)
             start = time.monotonic()
             outcomes.append(f"{command.name}: {run(command)} ({time.monotonic() - start:.0f} s)")

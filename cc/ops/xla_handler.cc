@@ -3,12 +3,16 @@
 #if __has_include("xla/ffi/api/c_api.h")
 
 #include <cstring>
+#include <memory>
 
 #include "cc/cpu/run.h"
+#include "xla/ffi/api/c_api.h"
+
+#if TF_OPTIM_TENSORFLOW_MINOR < 19
 #include "tensorflow/core/platform/cpu_info.h"
 #include "tensorflow/core/platform/env.h"
 #include "tensorflow/core/platform/threadpool.h"
-#include "xla/ffi/api/c_api.h"
+#endif
 
 #ifdef TF_OPTIM_CUDA
 #include "cc/cuda/run.h"
