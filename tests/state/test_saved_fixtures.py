@@ -29,21 +29,21 @@ def load(name, path, backend, front):
     return model
 
 
+def cases():
+    for release, count in {"format_1": 17, "format_2": 17, "release_0_3": 27}.items():
+        for name, (front, _, _, kind) in list(make.RUNS.items())[:count]:
+            if front in FRONT_ENDS:
+                yield release, name, front
+            # Until then, `tf_optim.Adam` under tf_keras was of the other family.
+            if front == "legacy" and kind != ".h5" and release != "release_0_3":
+                yield release, name, "keras2"
+
+
 @pytest.mark.filterwarnings("error:.*(afresh|Skipping)")
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    ("name", "front"),
-    [(name, run[0]) for name, run in make.RUNS.items() if run[0] in FRONT_ENDS]
-    # What `tf_optim.Adam` stands for under tf_keras has changed its family since.
-    + [
-        (name, "keras2")
-        for name, run in make.RUNS.items()
-        if run[0] == "legacy" and run[3] != ".h5"
-    ],
-)
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_saved_run_continues(version, name, front, backend):
-    folder = make.FOLDER / f"format_{version}" / name
+@pytest.mark.parametrize(("release", "name", "front"), [*cases()])
+def test_a_saved_run_continues(release, name, front, backend):
+    folder = make.FOLDER / release / name
     model = load(name, str(folder / f"run{make.RUNS[name][3]}"), backend, front)
     expected = dict(np.load(folder / "expected.npz"))
     next_weights, next_scale = expected.pop("next_weights"), expected.pop("next_scale", None)
