@@ -166,7 +166,9 @@ def test_early_stopping_restores_the_best_weights(front_end, keras, swap_on_epoc
 
 def test_evaluate_and_predict_use_an_average_loaded_before_the_build(front_end, keras, tmp_path):
     def create():
-        return models.compiled(keras, front_end.Adam(0.05, use_ema=True, ema_dtype="bfloat16"))
+        # Weights that are within a bfloat16 step of their average stay, so it must move further.
+        options = {"use_ema": True, "ema_momentum": 0.5, "ema_dtype": "bfloat16"}
+        return models.compiled(keras, front_end.Adam(0.05, **options))
 
     model, data = create(), models.make_data(1)
     models.loop(model, model.optimizer, 3)
