@@ -6,8 +6,6 @@ import subprocess
 import sys
 import textwrap
 
-import pytest
-
 from tests.simulated_gpu import build
 from tests.simulated_gpu.scenarios.common import needs_keras3
 
@@ -21,7 +19,6 @@ def run(script, **variables):
 
 
 @needs_keras3
-@pytest.mark.xfail(strict=True, reason="XLA folds the check of the rounding kernel on the CPU")
 def test_a_quantize_layer_falls_back_without_nvrtc(tmp_path):
     script = """
         import keras, numpy as np, tf_optim
@@ -41,7 +38,6 @@ def test_a_quantize_layer_falls_back_without_nvrtc(tmp_path):
     assert re.search("UserWarning.*NVRTC", stderr), "it fell back without saying why"
 
 
-@pytest.mark.xfail(strict=True, reason="building the step starts the eager runtime")
 def test_a_tf1_session_chooses_its_own_gpu():
     """Horovod's recipe. Either backend will do."""
     script = """
@@ -63,7 +59,6 @@ def test_a_tf1_session_chooses_its_own_gpu():
 
 
 @needs_keras3
-@pytest.mark.xfail(strict=True, reason="the check before first use calls a tf.function")
 def test_a_default_fit_does_not_warn_of_retracing():
     script = """
         import keras, numpy as np, tf_optim
