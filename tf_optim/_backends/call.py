@@ -87,7 +87,4 @@ class Unsupported(NamedTuple):
 class Backend(Protocol):
     name: str
 
-    def unsupported(self, device: str, dtype: tf.DType) -> Unsupported | None:
-        """Why it cannot serve variables of this kind from where it is called, if it cannot."""
-
     def prepare(self, batch: Batch) -> Runner: ...

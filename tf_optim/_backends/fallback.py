@@ -1,6 +1,5 @@
 """The native backend on a GPU, where each kernel is checked before its first use."""
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -9,7 +8,7 @@ import tensorflow as tf
 
 from tf_optim._backends.call import Backend, Batch, Call, Gradient, Runner, SparseRows, Unsupported
 from tf_optim._backends.native import fuse_scalar_ops, kernel_self_test, library
-from tf_optim._base import compat
+from tf_optim._base import compat, replicas
 from tf_optim._state.spec import AVERAGE
 
 _HINT = "`tf-optim doctor` says more."
@@ -40,13 +39,11 @@ def _check(
     kernel_test: kernel_self_test.KernelTest | Trial, gpu: str, compiled: bool
 ) -> Unsupported | None:
     fault = kernel_test if callable(kernel_test) else kernel_test.fault
-    # A new thread is outside any graph, tape or strategy that the caller is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        try:
-            found = pool.submit(fault, gpu, compiled).result()
-        except Exception as error:  # the program would have trained without this check
-            text = error.message if isinstance(error, tf.errors.OpError) else repr(error)
-            found = " ".join(text.split())
+    try:
+        found = replicas.in_new_thread(fault, gpu, compiled)
+    except Exception as error:  # the program would have trained without this check
+        text = error.message if isinstance(error, tf.errors.OpError) else repr(error)
+        found = " ".join(text.split())
     return Unsupported(f"the GPU kernels failed their check ({found})", _HINT) if found else None
 
 
@@ -72,9 +69,6 @@ class FallbackBackend:
             if self.failure:
                 self.current, self.name = self._portable, self._portable.name
                 self._warn(self.failure)
-
-    def unsupported(self, device: str, dtype: tf.DType) -> Unsupported | None:
-        return self.current.unsupported(device, dtype)
 
     def prepare(self, batch: Batch) -> "FallbackRunner":
         return FallbackRunner(self, batch)

@@ -145,7 +145,7 @@ def _condition(work: Work) -> Any:
 def _final(work: Work, unclipped: bool) -> tf.Tensor | tf.IndexedSlices:
     g, spec = work.unclipped(), work.spec
     if not unclipped:
-        g = work.scaled(work.clipped_by_value(g), work.call.settings.clip_scale)
+        g = work.clipped(g)
     ids = work.ids if isinstance(work, _ListedWork) else None
     if ids is None and work.live is not None:
         ids = tf.where(work.live)[:, 0]
@@ -163,12 +163,9 @@ def _final(work: Work, unclipped: bool) -> tf.Tensor | tf.IndexedSlices:
 
 def decay(work: Work) -> None:
     """Decoupled weight decay, which comes before a subclass's update as it does in Keras."""
-    weight_decay = work.own(work.call.settings.weight_decay)
-    if scalars.is_zero(weight_decay):
+    if scalars.is_zero(work.own(work.call.settings.weight_decay)):
         return
     if isinstance(work, _ListedWork):  # decay reaches the rows that the rule does
         work = Work(work.var_state, work.gradient, work.batch, work.call)
     p = work.read_weights()
-    work.write_weights(
-        p - p * work.value(work.own(work.call.settings.learning_rate) * weight_decay)
-    )
+    work.write_weights(p - p * work.decay())

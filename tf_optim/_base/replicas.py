@@ -5,10 +5,12 @@ is deterministic, so the replicas reach the same decisions and the same bits wit
 communication.
 """
 
+import concurrent.futures
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import compat, scalars, views
@@ -24,10 +26,20 @@ def runs_elsewhere() -> bool:
     return isinstance(strategy, tf.distribute.experimental.ParameterServerStrategy)
 
 
+def in_replica() -> bool:
+    """Whether this code runs inside `strategy.run`."""
+    return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+
+
+def in_new_thread(work: Callable[..., Any], *args: Any) -> Any:
+    """A new thread is outside any graph, tape, export or strategy that the caller is in."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *args).result()
+
+
 def on_each(variable: tf.Variable, work: Callable[[], None]) -> None:
     """Does `work` on every replica that holds `variable`, or only on the running one."""
-    is_running = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
-    if is_running or not (views.is_mirrored(variable) or tf.distribute.has_strategy()):
+    if in_replica() or not (views.is_mirrored(variable) or tf.distribute.has_strategy()):
         work()
     else:
         strategy = getattr(variable, "distribute_strategy", tf.distribute.get_strategy())
@@ -104,6 +116,24 @@ def assign(variable: tf.Variable, value: Any) -> list[tf.Operation | None]:
     """Assigns to every copy, also during `build`, which only the first replica runs."""
     copies = variable.values if views.is_mirrored(variable) else [variable]
     return [views.local(copy).assign(value, read_value=False) for copy in copies]
+
+
+def copies_of(variables: Sequence[Any]) -> list[tf.Variable]:
+    """Each replica's own."""
+    held = [views.unwrap(variable) for variable in variables if views.is_variable(variable)]
+    return [copy for v in held for copy in (v.values if views.is_mirrored(v) else [v])]
+
+
+@contextlib.contextmanager
+def values_kept(variables: Sequence[Any], on_host: bool = False) -> Iterator[None]:
+    """Puts the values back. Unless `on_host`, each shares its variable's memory until a write."""
+    copies = copies_of(variables)
+    values = [np.copy(x) if on_host else x for x in map(views.stored_value, copies)]
+    try:
+        yield
+    finally:
+        for copy, value in zip(copies, values, strict=True):
+            copy.assign(value, read_value=False)
 
 
 def beside(variable: tf.Variable) -> contextlib.AbstractContextManager[Any]:

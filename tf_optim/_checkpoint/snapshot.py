@@ -18,7 +18,7 @@ from tf_optim._checkpoint.lr_scales import ScaleRequest
 from tf_optim._config.grouping import Match
 from tf_optim._config.selection import Membership
 from tf_optim._state import counters
-from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
+from tf_optim._state.spec import ACCUMULATED, GRADIENT_SUM
 from tf_optim._state.state import COUNTERS, FORMAT_VERSION, ITERATIONS, TUNER
 
 MANIFEST = "manifest"
@@ -43,7 +43,7 @@ class Record:
         for name in self.entries.keys() & {counters.FIRST_STEPS, counters.AVERAGE_STARTS}:
             self.entries[name] += count
         self.entries[counters.MARKS] = 0.0
-        for name in (GRADIENT_SUM, MARKS, LISTED_ROWS):
+        for name in ACCUMULATED:
             self.arrays.pop(name, None)
 
     def describe(self, key: int) -> Manifest:
@@ -71,6 +71,11 @@ class Snapshot:
     from_stock: bool = False  # its records may hold more, or less, than ours would
     finalized: bool = False  # see `OptimizerState`
     links: Callable[[], Links] = Links
+
+
+def of_stock(family: str, shared: dict[str, Any], records: list[Record]) -> Snapshot:
+    """The state that was read from a stock optimizer."""
+    return Snapshot([{"family": family, "first_rate": None}], shared, records, from_stock=True)
 
 
 def spec_of(name: str, array: Any) -> list[Any]:

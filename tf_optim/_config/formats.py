@@ -119,7 +119,7 @@ def as_spec(name: str, value: Any) -> QuantizeSpec:
             f"`{name}` must be a QuantizeSpec, a dict of its arguments or one of {list(NAMED)}. "
             f"Received: {name}={value!r}"
         )
-    known = [*(field.name for field in dataclasses.fields(QuantizeSpec)), "copy"]
+    known = [*checks.field_names(QuantizeSpec), "copy"]
     for key in value:
         if key not in known:
             raise ValueError(f"`{name}` has no field `{key}`.{checks.suggestion(str(key), known)}")

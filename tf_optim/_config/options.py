@@ -150,7 +150,7 @@ class Options(checks.Record):
         self._check("backend", checks.choice, allowed=checks.BACKENDS)
 
     def _check_gradient_options(self) -> None:
-        for name in ("clipnorm", "clipvalue", "global_clipnorm"):
+        for name in CLIPS:
             self._check_if_given(name, checks.limit)
         if self.clipnorm and self.global_clipnorm:
             raise ValueError(

@@ -7,9 +7,9 @@ from typing import Any
 
 from tf_optim._base import checks, compat, views
 from tf_optim._config.grouping import Depth, FromModel, Group
+from tf_optim._config.roles import KERNELS
 
 _BIAS = re.compile(r"(^|_)bias(es)?(_|$)")
-_KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
 
 
 def layerwise_decay(matches: Any, rate: float) -> list[Group]:
@@ -174,7 +174,7 @@ def _fan_in_axes(layer: Any, variable: Any) -> tuple[int, ...]:
         return ()
     if _is_a(layer, "^EinsumDense$") and name == "kernel":
         return _contracted_axes(layer.equation)
-    if _is_a(layer, "Dense$|Conv|Cell$") and (name in _KERNELS or name.startswith("lora_kernel")):
+    if _is_a(layer, "Dense$|Conv|Cell$") and (name in KERNELS or name.startswith("lora_kernel")):
         return tuple(range(rank - 1))
     return (1,) if rank == 3 and _is_a(layer, "Expert|Mo[eE]") else ()
 

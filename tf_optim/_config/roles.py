@@ -8,7 +8,7 @@ import math
 from typing import NamedTuple
 
 _ELEMENTWISE = ("bias", "gamma", "beta", "alpha", "scale")  # which Keras has in any rank
-_KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
+KERNELS = ("kernel", "recurrent_kernel", "pointwise_kernel")
 
 
 class Matrices(NamedTuple):
@@ -31,7 +31,7 @@ def fan_in_axes(path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
     *_, layer, leaf = ["", *path.lower().split("/")]
     if len(shape) <= 2:
         return (0,) if len(shape) == 2 and leaf not in _ELEMENTWISE else ()
-    if leaf not in _KERNELS or "depthwise" in layer or 1 in (shape[-1], math.prod(shape[:-1])):
+    if leaf not in KERNELS or "depthwise" in layer or 1 in (shape[-1], math.prod(shape[:-1])):
         return ()
     if len(shape) == 3 and layer in ("query", "key", "value"):
         # Keras's is [d, heads, size]. Others with these names have the heads first.

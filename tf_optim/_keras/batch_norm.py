@@ -1,8 +1,7 @@
 """Gives BatchNormalization layers the statistics of the model's present weights."""
 
-import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -111,7 +110,7 @@ class Statistics:
         """Of what each batch leaves in the variables, some of which start from given values."""
         for total in (*self._sums, self._count):
             replicas.assign(total, tf.zeros(total.shape, total.dtype))
-        with values_kept(self._model.variables):
+        with replicas.values_kept(self._model.variables):
             for k, start in starts.items():
                 value = views.stored_value(self.variables[k])
                 replicas.assign(self.variables[k], tf.zeros_like(value) + start)
@@ -170,21 +169,3 @@ def _new_sum(shape: Any) -> tf.Variable:
     with tf.init_scope():
         zeros = tf.zeros(shape, tf.float64)
         return tf.Variable(zeros, False, synchronization=on_read, aggregation=summed)
-
-
-def copies_of(variables: Sequence[Any]) -> list[tf.Variable]:
-    """Each replica's own."""
-    held = [views.unwrap(variable) for variable in variables if views.is_variable(variable)]
-    return [copy for v in held for copy in (v.values if views.is_mirrored(v) else [v])]
-
-
-@contextlib.contextmanager
-def values_kept(variables: Sequence[Any]) -> Iterator[None]:
-    """A value shares its variable's memory until that is written, as dropout's seeds are."""
-    copies = copies_of(variables)
-    values = list(map(views.stored_value, copies))
-    try:
-        yield
-    finally:
-        for copy, value in zip(copies, values, strict=True):
-            copy.assign(value, read_value=False)

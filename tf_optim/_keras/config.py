@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from tf_optim._keras.base import OptimizerBase
     from tf_optim._keras.saving import SaveableOptimizer
 
-_SCHEDULES = ("learning_rate", "lr_factor")
+SCHEDULES = ("learning_rate", "lr_factor")
 FUNCTIONS = ("gradient_transformers", "gradient_aggregator")
 
 
@@ -137,7 +137,7 @@ def revived(cls: Any, config: Mapping[str, Any], custom_objects: Any) -> dict[st
                     raise ValueError(f"A group's optimizer has the unknown class {value['class']}.")
                 optimizers[value["number"]] = found.from_config(value["config"], custom_objects)
             return optimizers[value["number"]]
-        is_schedule = key in _SCHEDULES or (
+        is_schedule = key in SCHEDULES or (
             key != "optimizer" and {"class_name", "config"} <= set(value)
         )
         return cls._deserialize_schedule(value, custom_objects) if is_schedule else value

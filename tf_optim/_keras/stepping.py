@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_optim._backends import choice
 from tf_optim._base import compat, replicas, scalars
+from tf_optim._config.resolver import GroupResolver
 from tf_optim._keras import transformers
 from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._keras.saving import SaveableOptimizer
@@ -57,6 +58,10 @@ def read_only(learning_rate: tf.Tensor) -> tf.Tensor:
 
     learning_rate.assign = learning_rate.assign_add = learning_rate.assign_sub = refuse
     return learning_rate
+
+
+def _has_tuner(resolver: GroupResolver) -> bool:
+    return any(isinstance(config.rule, Tuner) for config in resolver.configs)
 
 
 class SteppingOptimizer(SaveableOptimizer):
@@ -112,7 +117,7 @@ class SteppingOptimizer(SaveableOptimizer):
         setting = self._config.options.skip_nonfinite
         if setting != "auto":
             return bool(setting)
-        tunes = any(isinstance(config.rule, Tuner) for config in self._resolver.configs)
+        tunes = _has_tuner(self._resolver)
         clips = any(options.global_clipnorm for options in self._resolver.options)
         return clips or tunes or self._overflow_at_build or self._expects_overflow()
 
@@ -237,7 +242,7 @@ class SteppingOptimizer(SaveableOptimizer):
                     f"`{name}` needs the whole step, but something calls this optimizer's update "
                     "for one variable at a time. Set it on that wrapper, or do without."
                 )
-        if any(isinstance(config.rule, Tuner) for config in self._resolver.configs):
+        if _has_tuner(self._resolver):
             raise ValueError(
                 "YellowFin needs the whole step, and cannot update one variable alone."
             )

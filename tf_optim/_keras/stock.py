@@ -13,7 +13,7 @@ from tf_optim._base import checks, compat, front_ends, replicas, scalars, views
 from tf_optim._base.compat import STOCK_ARRAYS, StockState
 from tf_optim._checkpoint import snapshot
 from tf_optim._checkpoint.identity import VariableId
-from tf_optim._checkpoint.snapshot import Record, Snapshot
+from tf_optim._checkpoint.snapshot import Record
 from tf_optim._rules import muon, nadam, schedule_free
 from tf_optim._state import counters, state
 from tf_optim._state.spec import GRADIENT_SUM, make_spec
@@ -139,8 +139,7 @@ def load(ours: Any, readings: Sequence[Reading]) -> None:
             _check_state_fits(*reading, steps if micro_step else None)
         records = [record for reading in readings for record in _records(reading, ours)]
         shared = {state.ITERATIONS: np.int64(updates), state.MICRO_STEP: np.int64(micro_step)}
-        rules = [{"family": ours._config.rule.family, "first_rate": None}]
-        ours._load(Snapshot(rules, shared, records, from_stock=True))
+        ours._load(snapshot.of_stock(ours._config.rule.family, shared, records))
     ours.build(held.variables)
 
 

@@ -12,6 +12,10 @@ from tf_optim._keras.optimizer import Optimizer
 from tf_optim._step.python_step import PythonStep
 
 NO_SESSIONS = "In a TensorFlow 1 graph, use the classes in `tf_optim.legacy`."
+LR_IS_COMPUTED = (
+    "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set to a "
+    "number. Create the optimizer with a number."
+)
 
 
 class SubclassStep(PythonStep):

@@ -1,9 +1,8 @@
 """Continues the run of a stock Keras optimizer."""
 
-import dataclasses
 from typing import Any
 
-from tf_optim._base import front_ends, replicas
+from tf_optim._base import checks, front_ends, replicas
 from tf_optim._keras import stock
 from tf_optim._loaders import from_addons
 from tf_optim._step.loss_scale import Policy
@@ -35,8 +34,7 @@ def from_keras(optimizer: Any, **overrides: Any) -> Any:
     """
     if not hasattr(optimizer, "inner_optimizer"):
         return _converted(optimizer, overrides)
-    scaling = [field.name for field in dataclasses.fields(Policy)]
-    policy = {name: overrides.pop(name) for name in scaling if name in overrides}
+    policy = {name: overrides.pop(name) for name in checks.field_names(Policy) if name in overrides}
     inner = optimizer.inner_optimizer
     ours = _converted(inner, overrides)
     with replicas.scope_of(inner):

@@ -7,8 +7,6 @@ from tf_optim._quantization.grid import BIAS, FRACTION_BITS, Grid, grid_of
 from tf_optim._state import codecs, random
 from tf_optim._state.random import shift_left, shift_right
 
-_INFINITY = 0x7F800000
-
 
 def quantize(
     x: tf.Tensor, spec: QuantizeSpec, emax: tf.Tensor, count: tf.Tensor, key: int
@@ -24,7 +22,7 @@ def quantize(
     )
     y = codecs.from_bits(sign, _round_subnormal(rounded, grid) if spec.denorm else rounded)
     y = tf.cast(tf.where(rounded < grid.smallest, 0.0, y), x.dtype)
-    return tf.where(magnitude > _INFINITY, x, y)
+    return tf.where(magnitude > codecs.INFINITY, x, y)
 
 
 def _noise(x: tf.Tensor, count: tf.Tensor, key: int) -> tf.Tensor:

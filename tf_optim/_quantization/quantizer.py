@@ -1,11 +1,10 @@
 """`Quantizer` and `quantize`."""
 
-import concurrent.futures
 from typing import Any
 
 import tensorflow as tf
 
-from tf_optim._base import checks
+from tf_optim._base import checks, replicas
 from tf_optim._config.formats import QuantizeSpec, as_spec
 from tf_optim._quantization.site import Site, key_of, with_gradient
 from tf_optim._state import quantizer as state
@@ -124,7 +123,5 @@ def _counter(spec: QuantizeSpec, direction: str) -> tf.Variable:
             return _new_state(spec, direction)
 
     if (spec, direction, replica) not in _counters:
-        # A new thread is outside any graph or strategy, so it may make a variable at any time.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            _counters[spec, direction, replica] = pool.submit(create).result()
+        _counters[spec, direction, replica] = replicas.in_new_thread(create)
     return _counters[spec, direction, replica]

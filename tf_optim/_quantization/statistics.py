@@ -9,7 +9,7 @@ from tf_optim._quantization.grid import Grid
 from tf_optim._state import codecs
 from tf_optim._state.quantizer import HIGHEST_EXPONENT, LOWEST_EXPONENT
 
-_SMALLEST_NORMAL, _INFINITY = 0x00800000, 0x7F800000
+_SMALLEST_NORMAL = 0x00800000
 TOTAL_COUNT = 6
 
 
@@ -36,7 +36,7 @@ def peak(x: tf.Tensor) -> tf.Tensor:
 def totals(x: tf.Tensor, grid: Grid) -> tf.Tensor:
     """The largest magnitude, and then sums, so that replicas can pool them."""
     _, bits = codecs.sign_and_magnitude(x)
-    a = _value(tf.minimum(bits, _INFINITY) * tf.cast(bits >= _SMALLEST_NORMAL, tf.int64))
+    a = _value(tf.minimum(bits, codecs.INFINITY) * tf.cast(bits >= _SMALLEST_NORMAL, tf.int64))
     flushed = (a > 0) & (a < 0.75 * _value(grid.smallest))
     sums = [tf.ones_like(a), a, a * a, bits >= grid.largest, flushed]
     largest = tf.maximum(tf.reduce_max(a), 0)

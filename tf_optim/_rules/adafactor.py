@@ -88,8 +88,7 @@ class AdafactorRule(Rule, Reductions):
         # Anything smaller is 0 in float32 once it is averaged, and a zero gradient gives 0 / 0.
         self._check("epsilon_1", checks.number, at_least=1e-37)
         self._check("epsilon_2", checks.number, at_least=0)
-        if self.clip_threshold is not None:
-            self._check("clip_threshold", checks.number, above=0)
+        self._check_if_given("clip_threshold", checks.number, above=0)
         self._check("beta_1", checks.hyperparameter, at_least=0, below=1)
         if self.beta_2 is not None:
             self._check("beta_2", checks.hyperparameter, at_least=0, below=1)

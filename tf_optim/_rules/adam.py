@@ -8,11 +8,11 @@ import tensorflow as tf
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar, is_zero
 from tf_optim._config.arguments import Arguments, ArgumentsBesideDecay, LearningRate, Live
+from tf_optim._rules import moments
 from tf_optim._rules.base import (
     Constructor,
     Kernel,
     Rule,
-    Slot,
     SquaresRule,
     Tensors,
     Update,
@@ -31,7 +31,7 @@ class Coefficients(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class AdamRule(SquaresRule):
+class AdamRule(SquaresRule, moments.MomentRule):
     """At update t, with gradient g and weights p:
 
         m = beta_1 * m + (1 - beta_1) * g
@@ -53,30 +53,23 @@ class AdamRule(SquaresRule):
     """
 
     family = "adam"
-    adjustable = ("beta_1", "beta_2")
 
-    beta_1: Any
-    beta_2: Any
-    epsilon: Any
     amsgrad: bool
     clip_sigma: Any
     bias_correction: bool
     adaptive_epsilon: bool
 
     def __post_init__(self) -> None:
-        self._check("beta_1", checks.hyperparameter, at_least=0, below=1)
-        self._check("beta_2", checks.hyperparameter, at_least=0, below=1)
-        self._check("epsilon", checks.hyperparameter, at_least=0)
+        super().__post_init__()
         self._check("amsgrad", checks.flag)
         self._check("clip_sigma", checks.hyperparameter, at_least=0)
         self._check("bias_correction", checks.flag)
         self._check("adaptive_epsilon", checks.flag)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
-        slots = (Slot("m", signed=True), Slot("v", signed=False))
         if self.amsgrad:
-            return Kernel("amsgrad", (*slots, Slot("vhat", signed=False)), Coefficients._fields)
-        return Kernel("adam", slots, Coefficients._fields)
+            return Kernel("amsgrad", moments.AMSGRAD_SLOTS, Coefficients._fields)
+        return Kernel("adam", moments.SLOTS, Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
         beta_1, beta_2 = now.setting("beta_1"), now.setting("beta_2")

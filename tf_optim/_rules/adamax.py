@@ -8,7 +8,8 @@ import tensorflow as tf
 from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import Arguments, LearningRate, Live
-from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update, lerp
+from tf_optim._rules import moments
+from tf_optim._rules.base import Constructor, Kernel, Rule, Tensors, Update, lerp
 
 
 class Coefficients(NamedTuple):
@@ -47,8 +48,7 @@ class AdamaxRule(Rule):
         self._check("epsilon", checks.hyperparameter, at_least=0)
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
-        slots = Slot("m", signed=True), Slot("v", signed=False)
-        return Kernel("adamax", slots, Coefficients._fields)
+        return Kernel("adamax", moments.SLOTS, Coefficients._fields)
 
     def coefficients(self, now: Update) -> Coefficients:
         beta_1 = now.setting("beta_1")

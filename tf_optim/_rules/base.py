@@ -113,6 +113,10 @@ class Rule(checks.Record, abc.ABC):
         return self.family
 
     @property
+    def _name(self) -> str:
+        return self.title or type(self).__name__.removesuffix("Rule")
+
+    @property
     def part(self) -> str:
         """Names one of several results of `for_variable`. Each has its own buckets."""
         return ""
@@ -128,7 +132,7 @@ class Rule(checks.Record, abc.ABC):
         """`kernel` under `rowwise=True`. Raises if the algorithm has no such form."""
         raise ValueError(
             "`rowwise=True` is for Adagrad, RMSprop and Adam with its presets, "
-            f"not for {self.title or type(self).__name__.removesuffix('Rule')}."
+            f"not for {self._name}."
         )
 
     def with_group(self, settings: Mapping[str, Any]) -> "Rule":
@@ -138,8 +142,7 @@ class Rule(checks.Record, abc.ABC):
         refused += [n for n in grouping.ROUTING if n in settings and n not in self.routed_by]
         for name in refused:
             hint = " It is for Muon, as `muon_groups` is." * (name in grouping.ROUTING)
-            own = self.title or type(self).__name__.removesuffix("Rule")
-            raise ValueError(f"A group sets `{name}`, but this {own} has none.{hint}")
+            raise ValueError(f"A group sets `{name}`, but this {self._name} has none.{hint}")
         return dataclasses.replace(self, **changes) if changes else self
 
     def for_variable(

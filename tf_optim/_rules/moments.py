@@ -9,6 +9,7 @@ from tf_optim._base import checks
 from tf_optim._rules.base import Rule, Slot, Tensors, lerp
 
 SLOTS = Slot("m", signed=True), Slot("v", signed=False)
+AMSGRAD_SLOTS = *SLOTS, Slot("vhat", signed=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,7 +18,6 @@ from tf_optim._rules.adam import AdamRule
 from tf_optim._rules.base import Constructor, Kernel, Rule, Slot, Tensors, Update
 
 MOMENTUM = Slot("momentum", signed=True)
-MATRIX_STATE_KIND, ADAM_STATE_KIND = "muon", "adam beside muon"
 _QUINTIC = {"muon_a": 3.4445, "muon_b": -4.775, "muon_c": 2.0315}
 
 
@@ -163,7 +162,7 @@ class AdamBesideMuon(Rule):
     family = "muon"
     decay_setting = "adam_weight_decay"
     routed_by = grouping.ROUTING
-    state_kind = ADAM_STATE_KIND
+    state_kind = "adam beside muon"
     part = "AdamW"
 
     _plain: ClassVar[AdamRule] = AdamRule(0.0, 0.0, 0.0, False, 0.0, True, False)
@@ -198,7 +197,6 @@ class MatrixRule(Rule):
 
     family = "muon"
     routed_by = grouping.ROUTING
-    state_kind = MATRIX_STATE_KIND
     part = "Muon"
 
     matrices: Matrices

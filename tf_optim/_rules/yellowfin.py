@@ -103,8 +103,7 @@ class YellowFinRule(Rule, Tuner):
             if field.type is bool:
                 self._check(field.name, checks.flag)
         self._check("momentum", checks.number, at_least=0, below=1)
-        if self.clip_thresh is not None:
-            self._check("clip_thresh", checks.number, above=0)
+        self._check_if_given("clip_thresh", checks.number, above=0)
         self._check("beta", checks.number, above=0, below=1)
         self._check("curv_win_width", checks.integer, at_least=1, at_most=1_000_000)
         self._check("delta_mu", checks.number, above=-1, below=1)

@@ -21,7 +21,7 @@ def _check_variable(name: str, value: Any) -> None:
 def _assign(variable: Any, value: tf.Tensor) -> None:
     """Inside `strategy.run` each replica writes its own copy."""
     variable = views.unwrap(variable)
-    if tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context():
+    if replicas.in_replica():
         if replicas.is_bystander(variable):
             return
         variable = views.local(variable)

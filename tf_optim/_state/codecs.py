@@ -6,7 +6,7 @@ from tf_optim._state.geometry import GROUP, Geometry
 from tf_optim._state.random import shift_left, shift_right
 
 _SIGN = 0x80000000
-_INFINITY = 0x7F800000
+INFINITY = 0x7F800000
 _FINEST_SHIFT, _COARSEST_SHIFT = 2, 5
 _LARGEST_MINIFLOAT = 0x7F60
 
@@ -42,8 +42,8 @@ def encode_float16(x: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
     _, lifted = sign_and_magnitude(from_bits(0, magnitude) + 2.0**-14)
     aligned = tf.where(magnitude < smallest_normal, lifted - smallest_normal, magnitude - rebias)
     finite = tf.minimum(shift_right(aligned + shift_right(noise, 19), 13), infinity - 1)
-    special = infinity + 0x200 * tf.cast(magnitude > _INFINITY, tf.int64)
-    code = tf.where(magnitude < _INFINITY, finite, special)
+    special = infinity + 0x200 * tf.cast(magnitude > INFINITY, tf.int64)
+    code = tf.where(magnitude < INFINITY, finite, special)
     return tf.bitcast(tf.cast(code + sign * 0x8000, tf.uint16), tf.float16)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import views
+from tf_optim._base import replicas, views
 from tf_optim._config.formats import QuantizeSpec
 
 LOWEST_EXPONENT, HIGHEST_EXPONENT = -127, 128
@@ -47,8 +47,7 @@ def read(variable: Any) -> tf.Tensor:
 def write(variable: Any, value: tf.Tensor) -> None:
     """Assigns to the running replica's copy. Every replica must assign the same value."""
     held = views.unwrap(variable)
-    in_replica = tf.distribute.get_replica_context() and tf.distribute.has_strategy()
-    if in_replica and isinstance(held, tf.Variable):
+    if replicas.in_replica() and isinstance(held, tf.Variable):
         views.local(held).assign(value)
     else:
         variable.assign(value)  # which Keras 3 defers in a stateless call

@@ -24,6 +24,7 @@ _SLOT_DTYPES = {"bfloat16": tf.bfloat16, "int8": tf.uint8}
 
 GRADIENT_SUM, MARKS, AVERAGE, GATE = "gradient_sum", "marks", "average", "gate"
 WEIGHT, LISTED_ROWS = "weight", "listed_rows"
+ACCUMULATED = (GRADIENT_SUM, MARKS, LISTED_ROWS)  # the arrays that micro-steps write
 
 
 def ranges_of(slot_name: str) -> str:

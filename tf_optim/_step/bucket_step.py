@@ -20,6 +20,8 @@ from tf_optim._step import gradients, listed_rows
 from tf_optim._step.gradients import BucketGradients
 from tf_optim._step.inputs import StepInputs
 
+Sums = dict["BucketStep", tf.Tensor]  # what a backend's pass returns
+
 
 class LearningRates(NamedTuple):
     base: Scalar

@@ -4,10 +4,9 @@ A variable's entry in the MARKS counter says whether each copy of its sum holds 
 Only whole sums are saved or loaded, so files do not depend on the number of replicas.
 """
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,18 +19,16 @@ from tf_optim._state.counters import PART, WHOLE
 from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
 from tf_optim._state.variable import VariableState
 from tf_optim._step import listed_rows
-from tf_optim._step.bucket_step import BucketStep
-
-Measured: TypeAlias = dict[BucketStep, tf.Tensor]
+from tf_optim._step.bucket_step import BucketStep, Sums
 
 
 def measured(
     steps: Sequence[BucketStep],
     settings: Settings,
     skip_nonfinite: bool,
-    measure: Callable[[], Measured],
-    updates: Callable[[Measured], Any],
-) -> Measured:
+    measure: Callable[[], Sums],
+    updates: Callable[[Sums], Any],
+) -> Sums:
     """Does what `measure` does, for gradients that are this replica's own.
 
     Where the step `updates`, they are added in and the sums exchanged first. The buckets are then
@@ -72,9 +69,7 @@ def make_whole(buckets: Sequence[Bucket]) -> None:
     """Exchanges whatever is in parts. If anything is, every worker must call this."""
     buckets = [b for b in buckets if b.config.options.sums_locally and views.is_mirrored(_marks(b))]
     if buckets and tf.compat.v1.executing_eagerly_outside_functions():
-        # A new thread is outside any graph, export or strategy that the caller is in.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(_make_whole, buckets).result()
+        replicas.in_new_thread(_make_whole, buckets)
 
 
 def _make_whole(buckets: Sequence[Bucket]) -> None:
@@ -112,7 +107,7 @@ def _split(bucket: Bucket) -> None:
         scalars.when(tf.reduce_any(whole), split)
 
 
-def _pooled(own: Measured, settings: Settings) -> Measured:
+def _pooled(own: Sums, settings: Settings) -> Sums:
     """The sums of all the replicas, so that what is not finite on one skips the step on all."""
     pooled = dict(zip(own, replicas.total([*own.values()]), strict=True))
     for step, sums in pooled.items():

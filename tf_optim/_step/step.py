@@ -21,15 +21,13 @@ from tf_optim._config.options import Options
 from tf_optim._config.resolver import GroupResolver
 from tf_optim._rules.base import Observation, Tuner
 from tf_optim._state import counters
-from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
+from tf_optim._state.spec import ACCUMULATED
 from tf_optim._state.state import GRAD_NORM, ITERATIONS, MICRO_STEP, SKIPPED_STEPS, OptimizerState
 from tf_optim._state.stats import Writes
 from tf_optim._step import averaging, clipping, listed_rows, local_accumulation, post_update
-from tf_optim._step.bucket_step import BucketStep, read_tuner
+from tf_optim._step.bucket_step import BucketStep, Sums, read_tuner
 from tf_optim._step.gradients import BucketGradients
 from tf_optim._step.inputs import StepInputs
-
-Sums = dict[BucketStep, tf.Tensor]  # what a backend's pass returns
 
 
 class _Decision(NamedTuple):
@@ -222,7 +220,7 @@ def _finish_micro_step(step: BucketStep, decision: _Decision) -> None:
     def drop() -> None:
         for row in np.flatnonzero(~step.passed):
             arrays = var_states[row].arrays
-            for name in arrays.keys() & {GRADIENT_SUM, MARKS, LISTED_ROWS}:
+            for name in arrays.keys() & ACCUMULATED:
                 arrays[name].assign(tf.zeros(*var_states[row].spec.arrays[name]), read_value=False)
 
     leftovers = scalars.total(select(step.passed, 0.0, step.bucket.read(counters.MARKS)))

@@ -15,7 +15,12 @@ from tf_optim._keras import extension_points
 from tf_optim._keras.base import OptimizerBase
 from tf_optim._keras.extension_points import is_ours
 from tf_optim._keras.stepping import read_only
-from tf_optim._keras.update_step import NO_SESSIONS, SubclassStep, UpdateStepOptimizer
+from tf_optim._keras.update_step import (
+    LR_IS_COMPUTED,
+    NO_SESSIONS,
+    SubclassStep,
+    UpdateStepOptimizer,
+)
 from tf_optim._rules.custom import CustomRule
 from tf_optim._state.state import LEARNING_RATE
 from tf_optim._step.python_step import PythonStep
@@ -192,10 +197,7 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
         elif views.is_variable(before):
             replicas.assign(before, tf.cast(checked, before.dtype))
         else:
-            raise TypeError(
-                "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set "
-                "to a number. Create the optimizer with a number."
-            )
+            raise TypeError(LR_IS_COMPUTED)
 
     # State
 

@@ -14,6 +14,7 @@ from tf_optim._config.arguments import Arguments, LearningRate
 from tf_optim._config.options import Options
 from tf_optim._keras import config, extension_points
 from tf_optim._keras.base import OptimizerBase
+from tf_optim._keras.update_step import LR_IS_COMPUTED
 from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import Initial
 from tf_optim._step import gradients
@@ -173,10 +174,7 @@ class Optimizer(Subclassing):
         )
         before = fields.learning_rate
         if callable(before) and not callable(learning_rate):
-            raise TypeError(
-                "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set "
-                "to a number. Create the optimizer with a number."
-            )
+            raise TypeError(LR_IS_COMPUTED)
         keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
         if fields.learning_rate is not before:
             self._reconfigure(self._config)

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_optim._base import compat, replicas, scalars, views
 from tf_optim._config.arguments import Pairs
+from tf_optim._config.options import CLIPS
 from tf_optim._keras import config, extension_points, stock_configs
 from tf_optim._keras.base import OptimizerBase
 from tf_optim._rules.custom import CustomRule
@@ -14,7 +15,6 @@ from tf_optim._state.state import LEARNING_RATE
 from tf_optim.legacy._keras import OptimizerV2, keras
 from tf_optim.legacy._subclasses import Subclassing
 
-_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")
 # The stock classes of these take an epsilon of 0 for None.
 _STOCK_FAMILIES = ("adam", "adamax", "adadelta", "adagrad", "nadam", "rmsprop")
 
@@ -32,7 +32,7 @@ class Optimizer(Subclassing):
     _front_end, _points = "legacy", extension_points.V2
     _trailing = ("name",)
     _only_here = {"gradient_aggregator": None}
-    _stock_settings, _left_to_callers = (*_CLIPS, *config.FUNCTIONS), ()
+    _stock_settings, _left_to_callers = (*CLIPS, *config.FUNCTIONS), ()
     _untracked = ("base_optimizer",)  # of Keras's wrapper, for checkpoints of TensorFlow 2.3
     _shown_iterations: tf.Variable | None = None
 

@@ -9,10 +9,12 @@ import tensorflow as tf
 from tf_optim._base import compat, replicas, views
 from tf_optim._config.arguments import Pairs
 from tf_optim._keras.arguments import TRANSFORMERS
+from tf_optim._state.spec import ACCUMULATED, AVERAGE, GATE
 from tf_optim._step.python_step import PythonStep
 from tf_optim.legacy._hypers import Hypers
 
 _AS_PREPARED = "tf_optim"  # the key, in an `apply_state`, of a copy that no subclass has changed
+_NOT_SLOTS = (AVERAGE, GATE, *ACCUMULATED)  # a subclass's own may have these names
 
 
 class _V2Step(PythonStep):
@@ -118,7 +120,7 @@ class Subclassing(Hypers):
 
     def get_slot_names(self) -> list[str]:
         # Keras's wrapper would offer them to a checkpoint, which refuses to save them twice.
-        if compat.V2Fields(self).wrapped and not self._in_own_wrapper:
+        if self._has_stock_wrapper():
             return []
         var_states = self._restore.state.var_states
         names = (
@@ -190,12 +192,3 @@ class Subclassing(Hypers):
         # Some stock classes have one of their own, which would go past the rule.
         base = next(c for c in reversed(type(self).__mro__) if "_resource_apply_sparse" in vars(c))
         return base._resource_apply_sparse_duplicate_indices(self, grad, var, indices, **named)  # type: ignore[attr-defined]
-
-
-_NOT_SLOTS = (
-    "average",
-    "gate",
-    "gradient_sum",
-    "marks",
-    "listed_rows",
-)  # a subclass's own may have these names

@@ -95,7 +95,5 @@ class WeightList(Optimizer):
             )
             for k, variable in enumerate(variables)
         ]
-        rules = [{"family": self._config.rule.family, "first_rate": None}]
-        self._load(
-            snapshot.Snapshot(rules, {ITERATIONS: np.int64(count)}, records, from_stock=True)
-        )
+        shared = {ITERATIONS: np.int64(count)}
+        self._load(snapshot.of_stock(self._config.rule.family, shared, records))

@@ -19,9 +19,6 @@ from tf_optim._state.variable import VariableState
 class PortableBackend:
     name = "portable"
 
-    def unsupported(self, device: str, dtype: tf.DType) -> None:
-        return None
-
     def prepare(self, batch: Batch) -> "PortableRunner":
         return PortableRunner(batch)
 

@@ -5,6 +5,8 @@ from typing import Any
 from tf_optim._keras import loss_scale
 from tf_optim._keras.optimizer import Optimizer
 
+Logs = dict[str, Any] | None
+
 
 class OptimizerCallback:
     model: Any

@@ -8,12 +8,11 @@ import tensorflow as tf
 
 from tf_optim._base import checks, compat
 from tf_optim._keras import loss_scale
-from tf_optim._keras.callbacks.base import OptimizerCallback
+from tf_optim._keras.callbacks.base import Logs, OptimizerCallback
 from tf_optim._state.state import ITERATIONS, SKIPPED_STEPS
 from tf_optim._step import report
 from tf_optim._step.inputs import StepInputs
 
-Logs = dict[str, Any] | None
 _PREFIXES = "tf_optim_logger_prefixes"
 
 

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, views
+from tf_optim._base import checks, replicas, views
 from tf_optim._keras import batch_norm
-from tf_optim._keras.callbacks.base import OptimizerCallback
+from tf_optim._keras.callbacks.base import Logs, OptimizerCallback
 from tf_optim._state.state import ITERATIONS
 from tf_optim._state.variable import VariableState
 from tf_optim._step import averaging
-
-Logs = dict[str, Any] | None
 
 
 class _SwappedStatistics:
@@ -55,7 +53,7 @@ class _SwappedStatistics:
                 )
             return
         source = self._source_for(model)
-        copies = batch_norm.copies_of(source.variables)
+        copies = replicas.copies_of(source.variables)
         old = list(map(views.stored_value, copies))
         source.update()
         self._swapped = list(zip(copies, old, map(views.stored_value, copies), strict=True))

@@ -16,7 +16,6 @@ from tf_optim._step.loss_scale import Policy
 _VERSION = 1
 _OWN_KEYS = ("optimizer", "version", "layerwise_decay", "loss_scale")
 _INNER = "inner_optimizer"  # for a wrapper's argument `optimizer`, since that key names the class
-_RATE_KEYS = ("learning_rate", "lr_factor")
 
 
 def load_config(
@@ -167,7 +166,7 @@ def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[
     for key, value in section.items():
         if not isinstance(value, Mapping) or key in ("optimizer", "lr_map"):
             continue
-        if key in _RATE_KEYS or value.keys() & {"schedule", "class_name"}:
+        if key in config.SCHEDULES or value.keys() & {"schedule", "class_name"}:
             with sections.located(key):
                 section[key] = schedules.build(package, value)
     return section

@@ -9,7 +9,7 @@ from tf_optim._base import checks
 from tf_optim._base.scalars import Scalar
 from tf_optim._config.arguments import AddonsArguments, LearningRate, Live
 from tf_optim._rules import adam, moments
-from tf_optim._rules.base import Kernel, Slot, Tensors, lerp
+from tf_optim._rules.base import Kernel, Tensors, lerp
 
 # Values of `skips_unlisted_rows`, for a row that a sparse gradient does not list.
 NO_DECAY, NO_STEP = 1.0, 2.0
@@ -41,8 +41,7 @@ class AddonsAdamRule(moments.MomentRule):
 
     def kernel(self, shape: tuple[int, ...]) -> Kernel:
         if self.amsgrad:
-            slots = *moments.SLOTS, Slot("vhat", signed=False)
-            return Kernel("addons_amsgrad", slots, Coefficients._fields)
+            return Kernel("addons_amsgrad", moments.AMSGRAD_SLOTS, Coefficients._fields)
         return Kernel("addons_adam", moments.SLOTS, Coefficients._fields)
 
     def step(self, c: Coefficients, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:

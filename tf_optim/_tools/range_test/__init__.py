@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import checks, front_ends
+from tf_optim._base import checks, front_ends, replicas
 from tf_optim._keras.optimizer import Optimizer
 from tf_optim._tools.range_test import stand_ins
 from tf_optim._tools.range_test.curve import LEAST_POINTS, RangeTest
@@ -93,7 +93,7 @@ def find_learning_rate(
     recorder = recorder_class(found, rates, copies[id(tested)], monitor, bar)
     metrics = [variable for metric in model.metrics for variable in metric.variables]
     with (
-        stand_ins.values_kept([*model.variables, *metrics]),
+        replicas.values_kept([*model.variables, *metrics], on_host=True),
         stand_ins.replaced(model, copies),
         stand_ins.with_a_new_trace(model),
     ):

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tf_optim._base import compat, replicas, scalars, views
-from tf_optim._keras import batch_norm, loss_scale, stock
+from tf_optim._base import compat, replicas, scalars
+from tf_optim._keras import loss_scale, stock
 from tf_optim._keras.arguments import TRANSFORMERS
 from tf_optim._keras.optimizer import Optimizer
 
@@ -70,18 +68,6 @@ def _copy_stock_state(optimizer: Any, copy: Any, variables: list[Any]) -> None:
 def _wrapped_like(wrapper: Any, optimizer: Any) -> Any:
     config = {k: v for k, v in wrapper.get_config().items() if k != "inner_optimizer"}
     return type(wrapper)(optimizer, **config | {"initial_scale": loss_scale.current_scale(wrapper)})
-
-
-@contextlib.contextmanager
-def values_kept(variables: list[Any]) -> Iterator[None]:
-    """The values wait in main memory."""
-    copies = batch_norm.copies_of(variables)
-    values = [np.copy(views.stored_value(copy)) for copy in copies]
-    try:
-        yield
-    finally:
-        for copy, value in zip(copies, values, strict=True):
-            copy.assign(value, read_value=False)
 
 
 @contextlib.contextmanager
