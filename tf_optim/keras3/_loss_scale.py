@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_optim._base import compat, docstrings, replicas, scalars, views
-from tf_optim._checkpoint import saving, trackables
+from tf_optim._checkpoint import positional, saving, trackables
 from tf_optim._keras import loss_scale
 from tf_optim._keras.identifiers import Identifiers
 from tf_optim._step.loss_scale import DynamicScale, Policy, usable
@@ -121,7 +121,9 @@ class LossScaleOptimizer(loss_scale.Wrapper, compat.Branch, keras.optimizers.Los
 
     def set_weights(self, weights: Iterable[Any]) -> None:
         variables = [variable.value for variable in self.variables]
-        saving.assign_in_order(self._inners()[0]._get_state(), variables, saving.as_arrays(weights))
+        positional.assign_in_order(
+            self._inners()[0]._get_state(), variables, saving.as_arrays(weights)
+        )
 
     def checkpoint_children(self, exporting: bool) -> dict[str, Any]:
         inners = [] if isinstance(self.inner_optimizer, Optimizer) else self._inners()

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
-from tf_optim._checkpoint import saving, trackables
+from tf_optim._checkpoint import positional, saving, trackables
 from tf_optim._config.arguments import Arguments, LearningRate
 from tf_optim._config.options import Options
 from tf_optim._keras import config, extension_points
@@ -238,7 +238,7 @@ class Optimizer(Subclassing):
         """Assigns a value to each of `variables`, or raises and assigns none."""
         state = self._get_state()
         variables = [variable.value for variable in self.variables]
-        saving.assign_in_order(state, variables, saving.as_arrays(weights))
+        positional.assign_in_order(state, variables, saving.as_arrays(weights))
 
     def save_own_variables(self, store: Any) -> None:
         self._exchange_local_sums()

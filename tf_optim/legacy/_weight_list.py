@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import replicas, views
-from tf_optim._checkpoint import saving, snapshot
+from tf_optim._checkpoint import positional, saving, snapshot
 from tf_optim._checkpoint.identity import VariableId
 from tf_optim._keras.optimizer import Optimizer
 from tf_optim._state.state import ITERATIONS, LEARNING_RATE
@@ -62,7 +62,7 @@ class WeightList(Optimizer):
         variables = [v for name, v in own.items() if not name.endswith(LEARNING_RATE)]
         has_scale = more and values and values[-1].dtype.kind == "i" and not values[-1].shape
         end = len(values) - (len(more) if has_scale else 0)
-        saving.assign_with_training_weights(
+        positional.assign_with_training_weights(
             self._get_state(), variables, values[:end], list(zip(more, values[end:], strict=False))
         )
 
