@@ -144,7 +144,7 @@ def test_a_large_model_is_summarised_by_group(front, front_end, capsys):
     optimizer.build(variables)
     text = optimizer.summary()
     assert [line.split() for line in text.splitlines()[:-1]] == [
-        ["Group", "Variables", "Parameters", "Rate", "Decay", "State", "Bytes"],
+        ["Group", "Variables", "Parameters", "Learning rate", "Weight decay", "State", "Bytes"],
         ["w0", "and", "29", "more", "30", "465", "0.002", "0.004", "float32", "3,720"],
         ["-", "10", "355", "0.001", "0.004", "float32", "2,840"],
     ]

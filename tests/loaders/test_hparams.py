@@ -112,7 +112,7 @@ def test_adam_w_decays_once(build, hparams, shrink):
 
 
 def test_adam_w_with_a_schedule_says_how_it_decays(build):
-    with pytest.warns(UserWarning, match="at the rate 0.0002, and the decay follows"):
+    with pytest.warns(UserWarning, match="at a learning rate of 0.0002, and the decay follows"):
         optimizer = build("AdamW", None, {"weight_decay": 1e-6})
     assert optimizer.weight_decay == pytest.approx(1e-6 / 2e-4)
 

@@ -162,7 +162,7 @@ def test_a_config_file_and_the_summary_have_it(front, tmp_path):
     run.optimizer = tf_optim.load_config(tmp_path / "mixed.yaml", front_end=front)
     lines = run.build().optimizer.summary(lambda _: None).splitlines()
     assert [re.split(r"\s{2,}", line)[3:7] for line in lines[:4]] == [
-        ["Optimizer", "Rate", "Decay", "State"],
+        ["Optimizer", "Learning rate", "Weight decay", "State"],
         ["Adagrad", "0.5", "0", "int8"],
         ["AdamW", "0.001", "0.004", "float32"],
         ["SGD", "0.01", "0", "float32"],

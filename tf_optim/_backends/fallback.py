@@ -75,8 +75,8 @@ class FallbackBackend:
 
 
 class FallbackRunner:
-    def __init__(self, guard: FallbackBackend, batch: Batch) -> None:
-        self._guard, self._batch = guard, batch
+    def __init__(self, backend: FallbackBackend, batch: Batch) -> None:
+        self._backend, self._batch = backend, batch
         self._runners: dict[str, Runner] = {}  # by the name of their backend
         self._seen: set[tuple[int, tf.DType | None, bool, bool, bool]] = set()
 
@@ -98,14 +98,14 @@ class FallbackRunner:
             kind, spec = (var_state.row, *form), var_state.spec
             if kind not in self._seen:
                 if 0 not in spec.shape and (dtype is not None or spec.accumulates):
-                    self._guard.check(kernel_self_test.KernelTest.like(spec, *form))
+                    self._backend.check(kernel_self_test.KernelTest.like(spec, *form))
                 self._seen.add(kind)
         return self._current()
 
     def _current(self) -> Runner:
         if fuse_scalar_ops.is_due():
-            self._guard.check(kernel_self_test.scalars_fault)
-        backend = self._guard.current
+            self._backend.check(kernel_self_test.scalars_fault)
+        backend = self._backend.current
         if backend.name not in self._runners:
             self._runners[backend.name] = backend.prepare(self._batch)
         return self._runners[backend.name]

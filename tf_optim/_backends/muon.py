@@ -1,8 +1,8 @@
 """Muon's update, as matrix products between two calls of any backend.
 
-The first call is momentum at rate 0: it conditions, accumulates and clips the gradient, and writes
-the momentum. The second is plain descent along the orthogonalised direction, with the decay and
-the average.
+The first call is momentum at learning rate 0: it conditions, accumulates and clips the gradient,
+and writes the momentum. The second is plain descent along the orthogonalised direction, with the
+decay and the average.
 """
 
 import dataclasses

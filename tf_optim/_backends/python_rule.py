@@ -22,7 +22,7 @@ NAME = "hooks"
 
 
 class Hooks(Protocol):
-    """A subclass's methods, in the same form for both front ends."""
+    """A subclass's methods, in the same form for every front end."""
 
     clips: bool  # whether `clip` takes the place of the step's own clipping
 

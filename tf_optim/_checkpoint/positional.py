@@ -63,8 +63,8 @@ def assign_in_order(
     ops = [op for v in variables if id(v) in given for op in replicas.assign(v, given[id(v)])]
     if id(None) in given:
         sums = (
-            given.get(id(m.arrays[GRADIENT_SUM])) if m.spec.accumulates else None
-            for m in state.var_states
+            given.get(id(v.arrays[GRADIENT_SUM])) if v.spec.accumulates else None
+            for v in state.var_states
         )
         ops += state.write_entries(
             {
@@ -83,7 +83,7 @@ def _in_the_order_of_format_1(state: OptimizerState, variables: list[tf.Variable
     arrays_in_order = [
         array for var_state in state.var_states for array in var_state.arrays.values()
     ]
-    kept = [*arrays_in_order, *(v for m in state.var_states for v in m.counters.variables.values())]
+    kept = [*arrays_in_order, *(x for v in state.var_states for x in v.counters.variables.values())]
     moved = {id(variable) for variable in kept}
     first = next(k for k, variable in enumerate(variables) if id(variable) in moved)
     later = [variable for variable in variables[first:] if id(variable) not in moved]

@@ -483,7 +483,7 @@ def _check_group_optimizer(optimizer: OptimizerBase, outer: OptimizerBase) -> No
         raise ValueError(f"A group's optimizer, {name}, must be for the same Keras.")
     if optimizer._rule is CustomRule or optimizer._overrides:
         raise ValueError(
-            f"A group's optimizer lends only a built-in rule, but {name} overrides "
+            f"A group's optimizer must have a built-in rule, but {name} overrides "
             f"{', '.join(optimizer._overrides) or 'its update'}. Make it the outer optimizer."
         )
     own = [f"`{setting}`" for setting in config.FUNCTIONS if optimizer._has_functions(setting)]

@@ -103,10 +103,8 @@ class Identifiers:
             )
         name, values = config["class_name"], dict(config["config"])
         if "weight_decay_rate" in values and plain_name(name) == "AdamWeightDecay":
-            values["weight_decay"], name = (
-                values.pop("weight_decay_rate"),
-                "AdamW",
-            )  # Hugging Face's
+            # Hugging Face's class, which corrects the bias.
+            values["weight_decay"], name = values.pop("weight_decay_rate"), "AdamW"
         elif name not in (custom_objects or ()):
             name = config.get("registered_name") or name
         return self._class_named(name, custom_objects).from_config(values, custom_objects)

@@ -20,9 +20,9 @@ def open_log(logfile: str) -> str | None:
     """The path to which the running replica appends, if any. It must be new or such a log."""
     if not logfile or compat.in_export() or not _is_first_replica_of_chief():
         return None
-    obstacle = _obstacle()
-    if obstacle:
-        warnings.warn(f"Nothing is logged to '{logfile}', because {obstacle}.", stacklevel=2)
+    reason = _why_no_log()
+    if reason:
+        warnings.warn(f"Nothing is logged to '{logfile}', because {reason}.", stacklevel=2)
         return None
     path = os.path.abspath(logfile)
     header = "\t".join(COLUMNS).encode() + b"\n"
@@ -51,7 +51,7 @@ def append(path: str, seen: Statistics, grid: Grid, now: State, name: tf.Tensor)
     tf.raw_ops.PrintV2(input=row, output_stream=f"file://{path}")
 
 
-def _obstacle() -> str | None:
+def _why_no_log() -> str | None:
     if compat.in_xla():
         return "a function compiled by XLA cannot write files; set `jit_compile=False` for a log"
     if isinstance(tf.distribute.get_strategy(), tf.distribute.ParameterServerStrategy):

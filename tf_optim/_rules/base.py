@@ -72,7 +72,7 @@ class Observation(NamedTuple):
 class Rule(checks.Record, abc.ABC):
     """An algorithm and its hyperparameters, which are the fields of a subclass.
 
-    `coefficients` runs once per step for both backends. It returns a named tuple, whose fields are
+    `coefficients` runs once per step for all backends. It returns a named tuple, whose fields are
     the native rule's variables. `step` is the portable backend's update, and takes that tuple.
     """
 

@@ -35,6 +35,6 @@ class CustomRule(Rule):
 
     def step(self, c: Any, g: tf.Tensor, p: tf.Tensor, slots: Tensors) -> tf.Tensor:
         raise NotImplementedError(
-            "A subclass of `tf_optim.Optimizer` must define its update: `update_step` under "
-            "Keras 3, or `_resource_apply_dense` and `_resource_apply_sparse` as an OptimizerV2."
+            "A subclass of `tf_optim.Optimizer` must define its update: `update_step`, or "
+            "under `legacy`, `_resource_apply_dense` and `_resource_apply_sparse`."
         )

@@ -1,4 +1,4 @@
-"""YellowFin: momentum SGD that tunes its own rate and momentum."""
+"""YellowFin: momentum SGD that tunes its own learning rate and momentum."""
 
 import dataclasses
 import math
@@ -249,7 +249,7 @@ class YellowFinRule(Rule, Tuner):
 def _solve(
     h_min: tf.Tensor, h_max: tf.Tensor, variance: tf.Tensor, distance: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The best rate and momentum. This form of the cubic's root neither overflows nor cancels."""
+    """The best learning rate and momentum. This form of the root neither overflows nor cancels."""
     p = (distance * h_min) ** 2 / (2 * variance)
     x = 1 - 2 * tf.sqrt(p / 3) * tf.sinh(tf.asinh(1.5 * tf.sqrt(3 / p)) / 3)
     root = tf.sqrt(tf.maximum(h_max / h_min, 1 + _EPSILON))

@@ -67,16 +67,16 @@ class Pruning(OptimizerCallback):
         self._frequency = checks.integer("frequency", frequency, at_least=1)
         self._norm = functions.check_norm(norm)
         self._match = None if match is None else grouping.Match(match)
-        self._members: list[VariableState] = []
+        self._gated: list[VariableState] = []
         self._done: int | None = None  # only saves work: repeating a pruning changes nothing
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._members, self._done = [], None
+        self._gated, self._done = [], None
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # A checkpoint may have been written just before a pruning. Catching up waits until here,
         # because another callback may restore that checkpoint in its `on_train_begin`.
-        if not self._members and self.model.built:
+        if not self._gated and self.model.built:
             self._build()
             if self._optimizer._is_built:
                 self._catch_up()
@@ -85,18 +85,18 @@ class Pruning(OptimizerCallback):
         self._catch_up()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if logs is not None and self._members:
+        if logs is not None and self._gated:
             closed = tf.concat(
-                [tf.reshape(tf.equal(read(m.gate), 0), [-1]) for m in self._members], 0
+                [tf.reshape(tf.equal(read(v.gate), 0), [-1]) for v in self._gated], 0
             )
             logs["sparsity"] = float(closed.numpy().mean())
 
     def _catch_up(self) -> None:
-        self._members = self._members or self._select()
+        self._gated = self._gated or self._select()
         due = self._latest_pruning(self._optimizer._get_state().count(ITERATIONS))
         if due is not None and due != self._done:
             sparsity = self._sparsity_at(due)
-            for var_state in self._members:
+            for var_state in self._gated:
                 _close_weakest(var_state, sparsity, self._norm)
             self._done = due
 

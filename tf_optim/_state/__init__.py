@@ -1,1 +1,1 @@
-"""A variable's arrays, and how they are saved, matched and migrated."""
+"""An optimizer's state: its buckets, each variable's arrays, and their stored formats."""

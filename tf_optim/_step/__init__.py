@@ -1,1 +1,1 @@
-"""One step, the same for both front ends and both backends."""
+"""One step, the same for every front end and every backend."""

@@ -48,7 +48,7 @@ def measured(
     with tf.control_dependencies(list(before.values())):
         replicas.when_all(due, close)
     if absent:  # such as those of frozen layers, which should cost nothing
-        waiting = [tf.reduce_any(t.live & ~t.given) for t in steps if not t.all_given]
+        waiting = [tf.reduce_any(s.live & ~s.given) for s in steps if not s.all_given]
         replicas.when_all(due & tf.reduce_any(waiting), functools.partial(_exchange, absent))
 
     def emptied() -> Any:
@@ -123,7 +123,7 @@ def _by_presence(
     steps: Sequence[BucketStep],
 ) -> tuple[list[tuple[VariableState, bool]], ...]:
     """The variables with a gradient and those without, each with whether that is sparse."""
-    pairs = [pair for t in steps for pair in zip(t.bucket.var_states, t.gradients, strict=True)]
+    pairs = [pair for s in steps for pair in zip(s.bucket.var_states, s.gradients, strict=True)]
     present = [(var_state, isinstance(g, SparseRows)) for var_state, g in pairs if g is not None]
     return present, [(var_state, False) for var_state, g in pairs if g is None]
 
@@ -143,7 +143,7 @@ def _zeros_like(gradient: Gradient) -> Gradient:
 def _exchange(var_states: Sequence[tuple[VariableState, bool]]) -> None:
     """Gives every copy the whole sum. Of a table, only the rows that any replica uses are sent."""
     totals = [var_state.arrays[GRADIENT_SUM] for var_state, _ in var_states]
-    rows = [_rows_in_use(m) if sparse or m.spec.lazy else None for m, sparse in var_states]
+    rows = [_rows_in_use(v) if sparse or v.spec.lazy else None for v, sparse in var_states]
     parts = [
         tf.convert_to_tensor(total) if ids is None else tf.gather(total, ids)
         for total, ids in zip(totals, rows, strict=True)

@@ -26,6 +26,7 @@ from tf_optim._step.inputs import StepInputs
 
 _FEW = 16  # variables, which a summary lists one by one
 _WIDEST = 40  # label of a group
+_OF_A_GROUP = ("Matched", "Optimizer", "Learning rate", "Weight decay")
 _OF_A_VARIABLE = ("Variable", "Shape", "Bytes")
 _Row = dict[str, str]
 
@@ -86,8 +87,8 @@ def summary(
         "Matched": lambda v: "; ".join(v.spec.config.labels) or "-",
         "Optimizer": lambda v: v.spec.config.optimizer.class_name,
         "Update": lambda v: v.spec.config.rule.describe() or "-",
-        "Rate": lambda v: f"{learning_rates[v.spec.index]:.4g}",
-        "Decay": lambda v: f"{decays[v.spec.index]:.4g}",
+        "Learning rate": lambda v: f"{learning_rates[v.spec.index]:.4g}",
+        "Weight decay": lambda v: f"{decays[v.spec.index]:.4g}",
         "State": _state_format,
         "Bytes": lambda v: f"{_bytes(v):,}",
         "Backend": lambda v: backends[v.counters.number][0],
@@ -120,11 +121,11 @@ def _by_group(cells: list[_Row], var_states: Sequence[VariableState]) -> list[_R
     """One row for the variables that have the same groups and settings."""
     groups = collections.defaultdict(list)
     for row, var_state in zip(cells, var_states, strict=True):
-        alike = [row[name] for name in ("Matched", "Optimizer", "Rate", "Decay") if name in row]
+        alike = [row[name] for name in _OF_A_GROUP if name in row]
         groups[var_state.spec.config.rule.part, *alike].append((row, var_state))
     merged = []
-    for (part, *_), members in groups.items():
-        rows, own = zip(*members, strict=True)
+    for (part, *_), pairs in groups.items():
+        rows, own = zip(*pairs, strict=True)
         distinct = {name: list(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
         shared = {name: "; ".join(x) for name, x in distinct.items() if name not in _OF_A_VARIABLE}
         if len(distinct.get("Update", ())) > 1:

@@ -277,8 +277,8 @@ class Optimizer(Subclassing):
     def _restored_inside(self, name: str, children: Mapping[str, Any]) -> Any:
         return self.restored_child(name, super().checkpoint_children(False))
 
-    def _serialize_schedule(self, learning_rate: Any) -> Any:
-        return keras.saving.serialize_keras_object(learning_rate)
+    def _serialize_schedule(self, schedule: Any) -> Any:
+        return keras.saving.serialize_keras_object(schedule)
 
     @classmethod
     def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:

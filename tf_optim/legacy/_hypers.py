@@ -63,9 +63,8 @@ class Hypers(TfKerasOptimizer, OptimizerV2):
     def _get_hyper(self, name: str, dtype: Any = None) -> Any:
         self._create_hypers()
         own = self._arguments.learning_rate
-        if (
-            name == LEARNING_RATE and own is not None
-        ):  # a subclass gets its variable's, before `decay`
+        if name == LEARNING_RATE and own is not None:
+            # A subclass gets its variable's, before `decay`.
             value = read_only(own * tf.cast(scalars.tensor(self._decay_divisor()), own.dtype))
         elif dtype and self._is_setting(name) and scalars.is_schedule(self._config.get(name)):
             value = self._read_setting(name)

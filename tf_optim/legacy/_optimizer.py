@@ -99,11 +99,11 @@ class Optimizer(Subclassing):
     def _lr_source(self) -> Any:
         self._create_hypers()
         hypers, options = compat.V2Fields(self).hypers, self._config.options
-        needs_rate = options.weight_decay, options.decay, options.warmup_steps
-        if LEARNING_RATE not in hypers and (options.all_groups or any(needs_rate)):
+        needs_lr = options.weight_decay, options.decay, options.warmup_steps
+        if LEARNING_RATE not in hypers and (options.all_groups or any(needs_lr)):
             raise ValueError(
                 f'{type(self).__name__} has no hyperparameter "learning_rate", so groups, '
-                "`lr_map`, decay and a warm-up have no rate to act on."
+                "`lr_map`, decay and a warm-up have no learning rate to act on."
             )
         return hypers.get(LEARNING_RATE, 1.0)
 

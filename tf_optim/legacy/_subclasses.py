@@ -154,7 +154,7 @@ class Subclassing(Hypers):
         super()._prepare_local(*key, {key: stock})
         apply_state[key].update(stock | {_AS_PREPARED: stock})
 
-    def _rate_in(self, apply_state: Any, var: Any) -> Any:
+    def _lr_in(self, apply_state: Any, var: Any) -> Any:
         """The learning rate that a subclass has put in place of the step's, or None."""
         own = (apply_state or {}).get((var.device, var.dtype.base_dtype)) or {}
         prepared = own.get(_AS_PREPARED, {})
@@ -171,7 +171,7 @@ class Subclassing(Hypers):
 
     @tf.autograph.experimental.do_not_convert
     def _update_one(self, gradient: Any, var: Any, apply_state: Any) -> Any:
-        learning_rate = self._rate_in(apply_state, var)
+        learning_rate = self._lr_in(apply_state, var)
         return self._as_op(
             lambda: self._apply_rule(gradient, var, learning_rate, decays=True), [var]
         )

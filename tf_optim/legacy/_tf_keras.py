@@ -23,16 +23,8 @@ _SUMMED_BY_CALLER = (
     "tf_optim's does not,"
 )
 _REMADE = (
-    *(
-        "_resolver",
-        "_restore",
-        "_eager_steps",
-        "_subclass_state",
-        "_thread_lock",
-        "_users",
-        "_node",
-    ),
-    *("_gradient_warnings", "_saved_groups", "_is_traced"),
+    *("_resolver", "_restore", "_eager_steps", "_subclass_state", "_thread_lock", "_users"),
+    *("_node", "_gradient_warnings", "_saved_groups", "_is_traced"),
 )
 
 
@@ -163,8 +155,8 @@ class TfKerasOptimizer(WeightList):
             clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
-    def _serialize_schedule(self, learning_rate: Any) -> Any:
-        return keras.optimizers.schedules.serialize(learning_rate)
+    def _serialize_schedule(self, schedule: Any) -> Any:
+        return keras.optimizers.schedules.serialize(schedule)
 
     @classmethod
     def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:

@@ -52,10 +52,8 @@ class Context:
     ) -> None:
         """Moves the average towards the stored `weights`, and overwrites those if that is due."""
         settings, variable = self.call.settings, self.var_state.arrays[AVERAGE]
-        learning_rate, p = self.value(settings.average_weight), tf.cast(weights, self.dtype)
-        average = tf.where(
-            tf.equal(learning_rate, 1), p, lerp(tf.cast(variable, self.dtype), p, learning_rate)
-        )
+        weight, p = self.value(settings.average_weight), tf.cast(weights, self.dtype)
+        average = tf.where(tf.equal(weight, 1), p, lerp(tf.cast(variable, self.dtype), p, weight))
         average = rounded(
             storage.encode(average, variable.dtype, self.noise(random.AVERAGE_STREAM))
         )

@@ -175,13 +175,13 @@ def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[
 def _groups(package: types.ModuleType, entries: Any) -> list[Group]:
     if not isinstance(entries, list | None):
         raise ValueError(f"`groups` must be a list: start each with `- `. Got: {entries!r:.200}")
-    groups, lenders = [], dict[Any, Any]()
+    groups, made = [], dict[Any, Any]()
     for index, entry in enumerate(entries or []):
         with sections.located(f"groups[{index}]"):
             if not isinstance(entry, Group):
                 arguments = _with_schedules(package, sections.arguments_for(Group, entry))
                 with sections.located("optimizer"):
-                    arguments["optimizer"] = _inner(package, arguments.get("optimizer"), lenders)
+                    arguments["optimizer"] = _inner(package, arguments.get("optimizer"), made)
                 entry = Group(**arguments)
             groups.append(entry)
     return groups

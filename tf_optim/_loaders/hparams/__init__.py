@@ -65,18 +65,18 @@ def from_hparams(
 
 def _build(
     package: types.ModuleType,
-    recipe: recipes.OptimizerConfig,
-    rate: Any,
+    recipe: recipes.Recipe,
+    learning_rate: Any,
     values: HParams,
     options: dict[str, Any],
 ) -> Any:
-    rate = grouping.check_learning_rate("learning_rate", rate)
+    learning_rate = grouping.check_learning_rate("learning_rate", learning_rate)
     hparam_of = recipe.hparam_of | {"zero_grads": "optimizer_zero_grads"}
     hparam_of = {name: hparam for name, hparam in hparam_of.items() if name not in options}
     arguments = {name: recipes.read(values, hparam) for name, hparam in hparam_of.items()}
     clip = checks.number("clip_grad_norm", values.get("clip_grad_norm") or 0, at_least=0)
-    arguments |= {"learning_rate": rate, "global_clipnorm": clip or None, **recipe.fixed}
-    arguments |= recipe.derive(values, rate)
+    arguments |= {"learning_rate": learning_rate, "global_clipnorm": clip or None, **recipe.fixed}
+    arguments |= recipe.derive(values, learning_rate)
     with values.blamed(hparam_of):
         return getattr(package, recipe.class_name)(**(arguments | options))
 

@@ -31,40 +31,42 @@ def read(hparams: HParams, name: str) -> Any:
     return hparams.get(name, DEFAULTS[name])
 
 
-class OptimizerConfig(NamedTuple):
+class Recipe(NamedTuple):
     class_name: str
     hparam_of: dict[str, str]  # the arguments that are an hparam as it stands
     fixed: dict[str, Any]
-    derive: Callable[[HParams, Any], dict[str, Any]] = lambda hparams, rate: {}
+    derive: Callable[[HParams, Any], dict[str, Any]] = lambda *_: {}
 
 
-def _accumulation(hparams: HParams, rate: Any) -> dict[str, Any]:
+def _accumulation(hparams: HParams, learning_rate: Any) -> dict[str, Any]:
     name = "optimizer_multistep_accumulate_steps"
     steps = checks.integer(name, read(hparams, name) or 1, at_least=0)
     return {"gradient_accumulation_steps": steps}
 
 
-def _decoupled_decay(hparams: HParams, rate: Any) -> dict[str, Any]:
+def _decoupled_decay(hparams: HParams, learning_rate: Any) -> dict[str, Any]:
     """tensor2tensor shrinks the weights by `weight_decay`, and we by that times the LR."""
     if hparams.get("weight_decay") is None:
         return {"weight_decay": 0.01}  # of the releases that do not read the hparam
     shrink = checks.number("weight_decay", hparams.get("weight_decay"), at_least=0)
     if shrink == 0:
         return {"weight_decay": 0.0}
-    steps = {0, *(round(1.2**k) for k in range(80))} if scalars.is_schedule(rate) else {0}
-    peak = max(_rate_at(rate, step) for step in steps)
+    is_schedule = scalars.is_schedule(learning_rate)
+    steps = {0, *(round(1.2**k) for k in range(80))} if is_schedule else {0}
+    peak = max(_lr_at(learning_rate, step) for step in steps)
     if not peak > 0:
         raise ValueError(f"AdamW with `weight_decay={shrink}` needs a `learning_rate` above 0.")
-    if not checks.is_number(rate):
+    if not checks.is_number(learning_rate):
         warnings.warn(
             f"tensor2tensor's AdamW shrinks the weights by `weight_decay={shrink}` whatever the "
-            f"rate. Here that holds at the rate {peak:.3g}, and the decay follows the rate.",
+            f"learning rate. Here that holds at a learning rate of {peak:.3g}, and the decay "
+            "follows the learning rate.",
             stacklevel=4,
         )
     return {"weight_decay": shrink / peak}
 
 
-def _adafactor_decay(hparams: HParams, rate: Any) -> dict[str, Any]:
+def _adafactor_decay(hparams: HParams, learning_rate: Any) -> dict[str, Any]:
     if hparams.get("simulated_parameter_quantize_bits"):
         raise ValueError(
             "The hparam `simulated_parameter_quantize_bits` is not supported. Set it to 0; "
@@ -79,10 +81,10 @@ def _adafactor_decay(hparams: HParams, rate: Any) -> dict[str, Any]:
     return {"beta_2_decay": -checks.number(name, read(hparams, name), at_least=0)}
 
 
-def _first_rate(hparams: HParams, rate: Any) -> dict[str, Any]:
-    if checks.is_number(rate):
+def _initial_lr(hparams: HParams, learning_rate: Any) -> dict[str, Any]:
+    if checks.is_number(learning_rate):
         return {}
-    first = _rate_at(rate, 0)
+    first = _lr_at(learning_rate, 0)
     if not first > 0:
         raise ValueError(
             f"YellowFin starts its tuning from the first `learning_rate`, which is {first}. "
@@ -96,10 +98,11 @@ def _first_rate(hparams: HParams, rate: Any) -> dict[str, Any]:
     return {"learning_rate": first}
 
 
-def _rate_at(rate: Any, step: int) -> float:
+def _lr_at(learning_rate: Any, step: int) -> float:
     with tf.init_scope():
-        value = rate(tf.constant(step, tf.float32)) if scalars.is_schedule(rate) else rate
-        return float(scalars.read(value))
+        if scalars.is_schedule(learning_rate):
+            learning_rate = learning_rate(tf.constant(step, tf.float32))
+        return float(scalars.read(learning_rate))
 
 
 _ADAM = {
@@ -117,25 +120,23 @@ _ADAFACTOR = {
 _LAZY = {"lazy": True}  # TensorFlow 1's sparse kernels touch only the listed rows
 
 RECIPES = {
-    "adam": OptimizerConfig("LazyAdam", _ADAM, {}),
-    "true_adam": OptimizerConfig("Adam", _ADAM, {}),
-    "multistep_adam": OptimizerConfig("MultistepAdam", _ADAM, {}, _accumulation),
-    "adam_w": OptimizerConfig("AdamW", _ADAM, {}, _decoupled_decay),
-    "momentum": OptimizerConfig(
+    "adam": Recipe("LazyAdam", _ADAM, {}),
+    "true_adam": Recipe("Adam", _ADAM, {}),
+    "multistep_adam": Recipe("MultistepAdam", _ADAM, {}, _accumulation),
+    "adam_w": Recipe("AdamW", _ADAM, {}, _decoupled_decay),
+    "momentum": Recipe(
         "SGD",
         _MOMENTUM | {"nesterov": "optimizer_momentum_nesterov"},
         _LAZY | {"rate_in_velocity": False},
     ),
-    "yellow_fin": OptimizerConfig("YellowFin", _MOMENTUM, {"preset": "tensor2tensor"}, _first_rate),
-    "adafactor": OptimizerConfig(
-        "Adafactor", _ADAFACTOR, {"relative_step": False}, _adafactor_decay
-    ),
-    "sgd": OptimizerConfig("SGD", {}, _LAZY),
-    "adagrad": OptimizerConfig("Adagrad", {}, _LAZY | {"epsilon": 0.0, "epsilon_in_root": True}),
-    "rms_prop": OptimizerConfig(
+    "yellow_fin": Recipe("YellowFin", _MOMENTUM, {"preset": "tensor2tensor"}, _initial_lr),
+    "adafactor": Recipe("Adafactor", _ADAFACTOR, {"relative_step": False}, _adafactor_decay),
+    "sgd": Recipe("SGD", {}, _LAZY),
+    "adagrad": Recipe("Adagrad", {}, _LAZY | {"epsilon": 0.0, "epsilon_in_root": True}),
+    "rms_prop": Recipe(
         "RMSprop",
         {},
         _LAZY | {"epsilon": 1e-10, "initial_mean_square": 1.0, "epsilon_in_root": True},
     ),
-    "ftrl": OptimizerConfig("Ftrl", {}, _LAZY),
+    "ftrl": Recipe("Ftrl", {}, _LAZY),
 }

@@ -12,7 +12,7 @@ from tf_optim._rules.addons import adam
 from tf_optim._rules.base import Constructor, Rule, Update, corrected_root
 
 # At an LR of 0 the weights keep their bits. This stands in for it where they must still decay.
-_LEAST_RATE = 1e-30
+_LEAST_LR = 1e-30
 
 
 class _Decoupled:
@@ -20,10 +20,10 @@ class _Decoupled:
         self, learning_rate: Scalar, number: Scalar, setting: Callable[[str], Scalar]
     ) -> Scalar:
         decays = scalars.unequal(setting("weight_decay"), 0)
-        return scalars.select(decays, scalars.maximum(learning_rate, _LEAST_RATE), learning_rate)
+        return scalars.select(decays, scalars.maximum(learning_rate, _LEAST_LR), learning_rate)
 
     def decay_per_lr(self, weight_decay: Scalar, base_lr: Scalar, warmup_factor: Scalar) -> Scalar:
-        return weight_decay / (scalars.maximum(base_lr, _LEAST_RATE) * warmup_factor)
+        return weight_decay / (scalars.maximum(base_lr, _LEAST_LR) * warmup_factor)
 
 
 @dataclasses.dataclass(frozen=True)

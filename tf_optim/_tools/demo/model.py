@@ -1,6 +1,6 @@
 """A small byte-level transformer.
 
-Configs and examples match on its variables' paths, which are the same under both front ends:
+Configs and examples match on its variables' paths, which are the same under every front end:
 
     embeddings/{byte,position}/embeddings
     block_{0,1}/attention_norm/{gamma,beta}
