@@ -63,3 +63,13 @@ def test_a_config_names_them(keras, front_end):
 def test_a_wrong_one_is_named(front, front_end, given):
     with pytest.raises(ValueError, match=r"gradient.transformer"):
         trained(front_end.SGD(gradient_transformers=given), variables_of(front))
+
+
+def test_assigning_a_function_after_a_trace_warns(front, front_end):
+    optimizer = front_end.SGD(0.1)
+    trained(optimizer, variables_of(front), mode="graph")
+    with pytest.warns(UserWarning, match="keeps the old `gradient_transformers`"):
+        optimizer.gradient_transformers = [squashed]
+    if front != "keras3":
+        with pytest.warns(UserWarning, match="keeps the old `gradient_aggregator`"):
+            optimizer.gradient_aggregator = squashed

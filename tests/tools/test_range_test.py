@@ -162,3 +162,21 @@ def test_bad_input(front_end, keras):
         find(model, y=TARGETS * np.nan)
     with pytest.raises(ValueError, match="YellowFin"):
         find(training.compiled(keras, front_end.YellowFin()))
+
+
+@pytest.mark.filterwarnings("error:The saved optimizer had")
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_copy_has_the_gradient_functions(front, front_end, keras, wrapped):
+    called = set()
+
+    def recording(name):
+        return lambda pairs: called.add(name) or pairs
+
+    functions = {"gradient_transformers": [recording("gradient_transformers")]}
+    if front != "keras3":
+        functions["gradient_aggregator"] = recording("gradient_aggregator")
+    optimizer = front_end.SGD(**functions)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(front_end.addons.Lookahead(optimizer) if wrapped else optimizer, "mse")
+    find(model, np.ones((20, 1)), np.zeros((20, 1)), batch_size=1)
+    assert called == functions.keys()

@@ -267,7 +267,8 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
 
     def _set_setting(self, name: str, value: Any) -> None:
         if name == TRANSFORMERS:
-            return self._config_owner()._store(_transformers=transformers.check(value))
+            self._config_owner()._store(_transformers=transformers.check(value))
+            return self._warn_if_traced(name)
         if name == _EXCLUDE:
             value, excluded = _patterns_and_objects(value)
             if excluded.owners:

@@ -50,6 +50,7 @@ class TfKerasOptimizer(WeightList):
     def _set_setting(self, name: str, value: Any) -> None:
         if name == _AGGREGATOR:
             self._config_owner()._store(_aggregator=None if value == self._stock_sum else value)
+            self._warn_if_traced(name)
         else:
             super()._set_setting(name, value)
 

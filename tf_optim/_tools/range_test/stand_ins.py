@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_optim._base import compat, replicas, scalars
 from tf_optim._keras import loss_scale, stock
-from tf_optim._keras.arguments import TRANSFORMERS
+from tf_optim._keras.config import FUNCTIONS
 from tf_optim._keras.optimizer import Optimizer
 
 
@@ -41,9 +41,10 @@ def copy_of(outer: Any, schedule: Any, model: Any) -> Any:
     """The optimizer, in any loss-scaling wrapper, with its state. A schedule replaces its own."""
     optimizer = inside(outer)
     with replicas.scope_of(optimizer):
-        copy = type(optimizer).from_config(optimizer.get_config())
+        copy = type(optimizer).from_config(_without_functions(optimizer.get_config()))
         if isinstance(optimizer, Optimizer):
-            copy._set_setting(TRANSFORMERS, optimizer._get_setting(TRANSFORMERS))
+            for name in filter(optimizer._has_functions, FUNCTIONS):
+                copy._set_setting(name, optimizer._get_setting(name))
             if optimizer._has_state_to_describe():
                 copy._load(optimizer._snapshot())
             for each in (copy, *copy._resolver.group_optimizers) if schedule else ():
@@ -53,6 +54,15 @@ def copy_of(outer: Any, schedule: Any, model: Any) -> Any:
         if schedule is not None:
             copy.learning_rate = schedule
         return copy if outer is optimizer else _wrapped_like(outer, copy)
+
+
+def _without_functions(config: dict[str, Any], is_resolved: bool = False) -> dict[str, Any]:
+    """A config has only their names, and warns of those that are not registered."""
+    return {
+        key: _without_functions(value, key == "resolved") if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not (is_resolved and key in FUNCTIONS)
+    }
 
 
 def _copy_stock_state(optimizer: Any, copy: Any, variables: list[Any]) -> None:
