@@ -143,9 +143,9 @@ def test_a_large_model_is_summarised_by_group(front, front_end, capsys):
     optimizer = front_end.AdamW(groups=[Group(variables[:30], lr_scale=2)])
     optimizer.build(variables)
     text = optimizer.summary()
-    assert [line.split() for line in text.splitlines()[:-1]] == [
+    assert [re.split("  +", line) for line in text.splitlines()[:-1]] == [
         ["Group", "Variables", "Parameters", "Learning rate", "Weight decay", "State", "Bytes"],
-        ["w0", "and", "29", "more", "30", "465", "0.002", "0.004", "float32", "3,720"],
+        ["w0 and 29 more", "30", "465", "0.002", "0.004", "float32", "3,720"],
         ["-", "10", "355", "0.001", "0.004", "float32", "2,840"],
     ]
     assert capsys.readouterr().out == text + "\n" and hasattr(text, "_ipython_display_")

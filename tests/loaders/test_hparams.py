@@ -146,7 +146,7 @@ def test_adafactor_decays_and_a_rate_above_one(build, kind, decay):
 def test_yellowfin_starts_from_the_rate_and_the_momentum(keras, build):
     expected = trained(v1.MomentumOptimizer(0.1, 0.9))  # its tuning acts one update later
     np.testing.assert_allclose(trained(build("yellow_fin", 0.1)), expected, rtol=1e-6)
-    with pytest.warns(UserWarning, match="only the first `learning_rate`"):
+    with pytest.warns(UserWarning, match="only the first one, 0.1, is used"):
         optimizer = build("yellow_fin", keras.optimizers.schedules.CosineDecay(0.1, 2))
     np.testing.assert_allclose(trained(optimizer), expected, rtol=1e-6)
 
