@@ -66,8 +66,8 @@ def _compile(versions: list[str], tools: pathlib.Path) -> pathlib.Path:
     record, libraries = native.record_of(tensorflows, True), native.libraries_of(tensorflows)
     native.install(record, libraries, BUILD / "native", BUILD / "libraries")
     for name in libraries:  # the compiler adds its own folder
-        command = [tools / "patchelf", "--set-rpath", "$ORIGIN", BUILD / "libraries" / name]
-        subprocess.run(command, check=True)
+        library = BUILD / "libraries" / name
+        subprocess.run([tools / "patchelf", "--set-rpath", "$ORIGIN", library], check=True)
     return BUILD / "libraries"
 
 
