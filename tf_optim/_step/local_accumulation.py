@@ -4,10 +4,9 @@ A variable's entry in the MARKS counter says whether each copy of its sum holds 
 Only whole sums are saved or loaded, so files do not depend on the number of replicas.
 """
 
-import concurrent.futures
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,18 +19,16 @@ from tf_optim._state.counters import PART, WHOLE
 from tf_optim._state.spec import GRADIENT_SUM, LISTED_ROWS, MARKS
 from tf_optim._state.variable import VariableState
 from tf_optim._step import listed_rows
-from tf_optim._step.bucket_step import BucketStep
-
-Measured: TypeAlias = dict[BucketStep, tf.Tensor]
+from tf_optim._step.bucket_step import BucketStep, Sums
 
 
 def measured(
     steps: Sequence[BucketStep],
     settings: Settings,
     skip_nonfinite: bool,
-    measure: Callable[[], Measured],
-    updates: Callable[[Measured], Any],
-) -> Measured:
+    measure: Callable[[], Sums],
+    updates: Callable[[Sums], Any],
+) -> Sums:
     """Does what `measure` does, for gradients that are this replica's own.
 
     Where the step `updates`, they are added in and the sums exchanged first. The buckets are then
@@ -51,7 +48,7 @@ def measured(
     with tf.control_dependencies(list(before.values())):
         replicas.when_all(due, close)
     if absent:  # such as those of frozen layers, which should cost nothing
-        waiting = [tf.reduce_any(t.live & ~t.given) for t in steps if not t.all_given]
+        waiting = [tf.reduce_any(s.live & ~s.given) for s in steps if not s.all_given]
         replicas.when_all(due & tf.reduce_any(waiting), functools.partial(_exchange, absent))
 
     def emptied() -> Any:
@@ -72,9 +69,7 @@ def make_whole(buckets: Sequence[Bucket]) -> None:
     """Exchanges whatever is in parts. If anything is, every worker must call this."""
     buckets = [b for b in buckets if b.config.options.sums_locally and views.is_mirrored(_marks(b))]
     if buckets and tf.compat.v1.executing_eagerly_outside_functions():
-        # A new thread is outside any graph, export or strategy that the caller is in.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            pool.submit(_make_whole, buckets).result()
+        replicas.in_new_thread(_make_whole, buckets)
 
 
 def _make_whole(buckets: Sequence[Bucket]) -> None:
@@ -112,7 +107,7 @@ def _split(bucket: Bucket) -> None:
         scalars.when(tf.reduce_any(whole), split)
 
 
-def _pooled(own: Measured, settings: Settings) -> Measured:
+def _pooled(own: Sums, settings: Settings) -> Sums:
     """The sums of all the replicas, so that what is not finite on one skips the step on all."""
     pooled = dict(zip(own, replicas.total([*own.values()]), strict=True))
     for step, sums in pooled.items():
@@ -128,7 +123,7 @@ def _by_presence(
     steps: Sequence[BucketStep],
 ) -> tuple[list[tuple[VariableState, bool]], ...]:
     """The variables with a gradient and those without, each with whether that is sparse."""
-    pairs = [pair for t in steps for pair in zip(t.bucket.var_states, t.gradients, strict=True)]
+    pairs = [pair for s in steps for pair in zip(s.bucket.var_states, s.gradients, strict=True)]
     present = [(var_state, isinstance(g, SparseRows)) for var_state, g in pairs if g is not None]
     return present, [(var_state, False) for var_state, g in pairs if g is None]
 
@@ -148,7 +143,7 @@ def _zeros_like(gradient: Gradient) -> Gradient:
 def _exchange(var_states: Sequence[tuple[VariableState, bool]]) -> None:
     """Gives every copy the whole sum. Of a table, only the rows that any replica uses are sent."""
     totals = [var_state.arrays[GRADIENT_SUM] for var_state, _ in var_states]
-    rows = [_rows_in_use(m) if sparse or m.spec.lazy else None for m, sparse in var_states]
+    rows = [_rows_in_use(v) if sparse or v.spec.lazy else None for v, sparse in var_states]
     parts = [
         tf.convert_to_tensor(total) if ids is None else tf.gather(total, ids)
         for total, ids in zip(totals, rows, strict=True)

@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from tf_optim._base import compat, replicas, views
-from tf_optim._checkpoint import saving, trackables
+from tf_optim._checkpoint import positional, saving, trackables
 from tf_optim._config.arguments import Arguments, LearningRate
 from tf_optim._config.options import Options
 from tf_optim._keras import config, extension_points
 from tf_optim._keras.base import OptimizerBase
+from tf_optim._keras.update_step import LR_IS_COMPUTED
 from tf_optim._state.spec import AVERAGE
 from tf_optim._state.state import Initial
 from tf_optim._step import gradients
@@ -173,10 +174,7 @@ class Optimizer(Subclassing):
         )
         before = fields.learning_rate
         if callable(before) and not callable(learning_rate):
-            raise TypeError(
-                "This optimizer's `learning_rate` is a schedule or a function, so it cannot be set "
-                "to a number. Create the optimizer with a number."
-            )
+            raise TypeError(LR_IS_COMPUTED)
         keras.optimizers.Optimizer.learning_rate.fset(self, learning_rate)
         if fields.learning_rate is not before:
             self._reconfigure(self._config)
@@ -240,7 +238,7 @@ class Optimizer(Subclassing):
         """Assigns a value to each of `variables`, or raises and assigns none."""
         state = self._get_state()
         variables = [variable.value for variable in self.variables]
-        saving.assign_in_order(state, variables, saving.as_arrays(weights))
+        positional.assign_in_order(state, variables, saving.as_arrays(weights))
 
     def save_own_variables(self, store: Any) -> None:
         self._exchange_local_sums()
@@ -279,8 +277,8 @@ class Optimizer(Subclassing):
     def _restored_inside(self, name: str, children: Mapping[str, Any]) -> Any:
         return self.restored_child(name, super().checkpoint_children(False))
 
-    def _serialize_schedule(self, learning_rate: Any) -> Any:
-        return keras.saving.serialize_keras_object(learning_rate)
+    def _serialize_schedule(self, schedule: Any) -> Any:
+        return keras.saving.serialize_keras_object(schedule)
 
     @classmethod
     def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:

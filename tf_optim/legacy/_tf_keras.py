@@ -23,16 +23,8 @@ _SUMMED_BY_CALLER = (
     "tf_optim's does not,"
 )
 _REMADE = (
-    *(
-        "_resolver",
-        "_restore",
-        "_eager_steps",
-        "_subclass_state",
-        "_thread_lock",
-        "_users",
-        "_node",
-    ),
-    *("_gradient_warnings", "_saved_groups", "_is_traced"),
+    *("_resolver", "_restore", "_eager_steps", "_subclass_state", "_thread_lock", "_users"),
+    *("_node", "_gradient_warnings", "_saved_groups", "_is_traced"),
 )
 
 
@@ -58,6 +50,7 @@ class TfKerasOptimizer(WeightList):
     def _set_setting(self, name: str, value: Any) -> None:
         if name == _AGGREGATOR:
             self._config_owner()._store(_aggregator=None if value == self._stock_sum else value)
+            self._warn_if_traced(name)
         else:
             super()._set_setting(name, value)
 
@@ -163,8 +156,8 @@ class TfKerasOptimizer(WeightList):
             clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return clone
 
-    def _serialize_schedule(self, learning_rate: Any) -> Any:
-        return keras.optimizers.schedules.serialize(learning_rate)
+    def _serialize_schedule(self, schedule: Any) -> Any:
+        return keras.optimizers.schedules.serialize(schedule)
 
     @classmethod
     def _deserialize_schedule(cls, config: Any, custom_objects: Any) -> Any:

@@ -16,7 +16,6 @@ from tf_optim._step.loss_scale import Policy
 _VERSION = 1
 _OWN_KEYS = ("optimizer", "version", "layerwise_decay", "loss_scale")
 _INNER = "inner_optimizer"  # for a wrapper's argument `optimizer`, since that key names the class
-_RATE_KEYS = ("learning_rate", "lr_factor")
 
 
 def load_config(
@@ -167,7 +166,7 @@ def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[
     for key, value in section.items():
         if not isinstance(value, Mapping) or key in ("optimizer", "lr_map"):
             continue
-        if key in _RATE_KEYS or value.keys() & {"schedule", "class_name"}:
+        if key in config.SCHEDULES or value.keys() & {"schedule", "class_name"}:
             with sections.located(key):
                 section[key] = schedules.build(package, value)
     return section
@@ -176,13 +175,13 @@ def _with_schedules(package: types.ModuleType, section: dict[str, Any]) -> dict[
 def _groups(package: types.ModuleType, entries: Any) -> list[Group]:
     if not isinstance(entries, list | None):
         raise ValueError(f"`groups` must be a list: start each with `- `. Got: {entries!r:.200}")
-    groups, lenders = [], dict[Any, Any]()
+    groups, made = [], dict[Any, Any]()
     for index, entry in enumerate(entries or []):
         with sections.located(f"groups[{index}]"):
             if not isinstance(entry, Group):
                 arguments = _with_schedules(package, sections.arguments_for(Group, entry))
                 with sections.located("optimizer"):
-                    arguments["optimizer"] = _inner(package, arguments.get("optimizer"), lenders)
+                    arguments["optimizer"] = _inner(package, arguments.get("optimizer"), made)
                 entry = Group(**arguments)
             groups.append(entry)
     return groups
