@@ -102,3 +102,19 @@ def test_a_wrappers_setters_act_or_raise(front, front_end):
     scale = wrapper.dynamic_scale if front == "keras3" else wrapper.loss_scale
     assert float(tf.convert_to_tensor(scale)) == 64
     assert type(wrapper).from_config(wrapper.get_config()).dynamic_growth_steps == 1
+
+
+def test_the_argument_and_the_method_exclude_from_weight_decay_side_by_side(front_end):
+    def decayed(optimizer):
+        before = [float(variable) for variable in variables]
+        optimizer.apply_gradients([(tf.zeros([]), variable) for variable in variables])
+        return [float(variable) != old for variable, old in zip(variables, before, strict=True)]
+
+    variables = [tf.Variable(1.0, name=name) for name in "abcd"]
+    optimizer = front_end.AdamW(0.1, 0.5, exclude_from_weight_decay=variables[:1])
+    optimizer.exclude_from_weight_decay(variables[1:2], ["c"])
+    loaded = type(optimizer).from_config(optimizer.get_config())
+    for each in (optimizer, loaded):
+        assert decayed(each) == [False, False, False, True]
+        each.exclude_from_weight_decay = None
+        assert decayed(each) == [True, False, False, True]

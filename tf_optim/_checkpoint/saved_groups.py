@@ -97,7 +97,8 @@ class SavedGroups(NamedTuple):
 
 def _matches(resolver: GroupResolver) -> list[Match]:
     matches = [Match(group.match) for options in resolver.options for group in options.groups]
-    return [*matches, resolver.configs[0].exclusions.variables]
+    exclusions = resolver.configs[0].exclusions
+    return [*matches, exclusions.variables, exclusions.var_list]
 
 
 def _owners(resolver: GroupResolver) -> list[Any]:

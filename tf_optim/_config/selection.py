@@ -15,7 +15,9 @@ from tf_optim._config.options import Options
 class Exclusions:
     """The variables that do not decay, apart from those that `Options` names."""
 
+    # The objects in the argument `exclude_from_weight_decay`, and those given to that method.
     variables: Match = dataclasses.field(default_factory=lambda: Match([]))
+    var_list: Match = dataclasses.field(default_factory=lambda: Match([]))
     names: Sequence[str] = ()  # searched in `name`, as in Keras
     keys: frozenset[str] = frozenset()  # all that a stock optimizer records
     decays: Callable[[Any], bool] | None = None  # a subclass's own test
@@ -37,7 +39,7 @@ def patterns_of(options: Options) -> list[list[str]]:
 
 def resolve(candidates: Candidates, options: Options, exclusions: Exclusions) -> list[Membership]:
     variables, warn = candidates.variables, candidates.warn
-    excluded = exclusions.variables.selects(candidates)
+    excluded = exclusions.variables.selects(candidates) | exclusions.var_list.selects(candidates)
     excluded |= Match(options.exclude_from_weight_decay or []).selects(candidates)
     if exclusions.keys:
         excluded |= {k for k, v in enumerate(variables) if views.key_of(v) in exclusions.keys}

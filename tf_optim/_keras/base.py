@@ -271,8 +271,9 @@ class OptimizerBase(Constructor, grouping.GroupOptimizer, OwnAttributes, compat.
             return self._warn_if_traced(name)
         if name == _EXCLUDE:
             value, excluded = _patterns_and_objects(value)
-            if excluded.owners:
+            if excluded.owners or self._config.exclusions.variables.as_patterns():
                 self._set_exclusions(variables=excluded)
+                self._warn_if_traced(name)
         before = self._config.get(name)
         if value is before or (all(map(checks.is_number, (before, value))) and value == before):
             return None

@@ -87,6 +87,7 @@ def resolved(optimizer: "SaveableOptimizer") -> dict[str, Any]:
         found.pop("positions", None)
         found["state"] = optimizer._state_in_config()
     lists = {
+        "excluded_var_list": exclusions.var_list.as_patterns(),
         "awaited": awaited,
         "object_patterns": sorted(set(from_objects)),
         "containers": containers,
@@ -102,10 +103,11 @@ def take_up(
     try:
         names = checks.regexes("excluded_names", found["excluded_names"])
         excluded = Match(list(found["excluded_paths"]))
+        var_list = Match(list(found.get("excluded_var_list", ())))
         saved = SavedGroups.from_config(found, optimizer._resolver.patterns)
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"`resolved` is not what `get_config` wrote: {error!r}") from None
-    optimizer._set_exclusions(variables=excluded, names=names, keys=frozenset())
+    optimizer._set_exclusions(variables=excluded, var_list=var_list, names=names, keys=frozenset())
     optimizer._store(_saved_groups=saved)
     for name in FUNCTIONS:
         if name not in found or optimizer._has_functions(name):

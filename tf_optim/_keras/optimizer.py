@@ -46,7 +46,7 @@ class Optimizer(SteppingOptimizer):
         if self._is_built:
             raise ValueError("`exclude_from_weight_decay()` must be called before `build`.")
         match, names = grouping.Match(list(var_list or [])), checks.regexes("var_names", var_names)
-        self._set_exclusions(variables=match, names=names, keys=frozenset())
+        self._set_exclusions(var_list=match, names=names, keys=frozenset())
         self._store(_saved_groups=None)
 
     @tf.autograph.experimental.do_not_convert
