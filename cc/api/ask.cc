@@ -60,7 +60,7 @@ Texts CoefficientCount(const Texts& rule) {
 
 #ifdef TF_OPTIM_CUDA
 Texts SearchForNvrtc(const Texts& packages) {
-  cuda::SetSearch(packages, 0);
+  cuda::SetSearch(packages);
   return {};
 }
 

@@ -19,7 +19,6 @@ constexpr int kLargeTablesSince = VersionNumber(12, 1);
 struct Search {
   std::mutex mutex;
   std::vector<std::string> packages;
-  int major = 0;
   OncePerKey<std::string, Nvrtc> opened;
 };
 
@@ -33,13 +32,8 @@ std::vector<std::string> Candidates() {
   if (const char* chosen = Variable("TF_OPTIM_NVRTC")) return {chosen};
   Search& search = TheSearch();
   const std::lock_guard lock(search.mutex);
-  std::vector<int> majors = {12, 13};
-  if (search.major >= MajorOf(kOldestCuda)) {
-    majors.erase(std::remove(majors.begin(), majors.end(), search.major), majors.end());
-    majors.insert(majors.begin(), search.major);
-  }
   std::vector<std::string> names;
-  for (int major : majors) {
+  for (int major : {12, 13}) {
     const std::string file = "libnvrtc.so." + to_string(major);
     const auto look_in = [&](const std::string& folder) {
       std::error_code ignored;
@@ -81,11 +75,10 @@ std::string Match(const Nvrtc& nvrtc, int architecture, std::optional<int> drive
 
 }  // namespace
 
-void SetSearch(std::vector<std::string> packages, int major) {
+void SetSearch(std::vector<std::string> packages) {
   Search& search = TheSearch();
   const std::lock_guard lock(search.mutex);
   search.packages = std::move(packages);
-  search.major = major;
 }
 
 Toolchain FindToolchain(int architecture, std::optional<int> driver_version) {

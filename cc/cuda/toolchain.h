@@ -15,9 +15,9 @@ struct Toolchain {
   int table_bytes;
 };
 
-// `packages` are Python's folders, which may hold NVIDIA's packages. `major` is the version of CUDA
-// to prefer, or 0 for the oldest. A GPU that has run a kernel keeps its toolchain.
-void SetSearch(std::vector<std::string> packages, int major);
+// `packages` are Python's folders, which may hold NVIDIA's packages. A GPU that has run a
+// kernel keeps its toolchain.
+void SetSearch(std::vector<std::string> packages);
 
 // With no driver's version, any new enough driver is assumed. Throws std::runtime_error, with the
 // versions that it found and the cure.

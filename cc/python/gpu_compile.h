@@ -34,16 +34,15 @@ inline void DefineToolchain(py::module_& module) {
       "architecture", [](int device) { return cuda::ArchitectureOf(cuda::DeviceAt(device)); },
       "90 for sm_90.", py::arg("device"));
   module.def("cache_folder", &cuda::CacheFolder);
-  module.def("search_for_nvrtc", &cuda::SetSearch,
-             "Sets Python's folders to look in, and the major version to prefer.",
-             py::arg("packages"), py::arg("major") = 0);
+  module.def("search_for_nvrtc", &cuda::SetSearch, "Sets Python's folders to look in.",
+             py::arg("packages"));
 
   std::vector<std::string> packages;
   for (py::handle folder : py::module_::import("sys").attr("path")) {
     if (!py::isinstance<py::str>(folder) || py::len(folder) == 0) continue;
     packages.push_back(py::module_::import("os").attr("fsencode")(folder).cast<std::string>());
   }
-  cuda::SetSearch(packages, 0);
+  cuda::SetSearch(packages);
 }
 
 inline void DefineGpuCompile(py::module_& module) {

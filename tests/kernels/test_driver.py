@@ -29,7 +29,7 @@ from tf_optim_kernels import cuda
 from tests.kernels import arrays
 from tests.simulated_gpu import controls
 
-cuda.search_for_nvrtc(os.environ["PACKAGES"].split(":"), int(os.environ.get("MAJOR", 0)))
+cuda.search_for_nvrtc(os.environ["PACKAGES"].split(":"))
 
 calls = controls.count
 
@@ -205,20 +205,17 @@ def test_a_refused_call_is_explained_and_can_be_tried_again(run, function, error
 
 
 @pytest.mark.parametrize(
-    ("gpu", "driver", "major", "expected"),
+    ("gpu", "driver", "expected"),
     [
-        (90, 13000, 0, "12.5 90 False"),
-        (90, 13000, 13, "13.0 90 False"),
-        (90, 12040, 13, "12.5 90 False"),  # the driver refuses CUDA 13
-        (70, 13000, 13, "12.5 70 False"),  # CUDA 13 has dropped Volta
-        (87, 12080, 12, "12.5 80 False"),  # code for the start of the family
-        (103, 13000, 13, "13.0 100 False"),  # not that of sm_101, a Tegra chip
-        (101, 13000, 13, "13.0 101 False"),
-        (120, 13000, 12, "13.0 120 False"),  # machine code is preferred to PTX
-        (120, 12080, 12, "12.5 90 True"),
+        (90, 13000, "12.5 90 False"),  # every supported TensorFlow brings CUDA 12
+        (87, 12080, "12.5 80 False"),  # code for the start of the family
+        (103, 13000, "13.0 100 False"),  # not that of sm_101, a Tegra chip
+        (101, 13000, "13.0 101 False"),
+        (120, 13000, "13.0 120 False"),  # machine code is preferred to PTX
+        (120, 12080, "12.5 90 True"),  # the driver refuses CUDA 13
     ],
 )
-def test_the_choice_of_nvrtc(run, package, gpu, driver, major, expected):
+def test_the_choice_of_nvrtc(run, package, gpu, driver, expected):
     variables = package("12 5 70 80 90") | package("13 0 75 80 90 100 101 120")
     if can_load("libnvrtc.so.12") or any(Path("/usr/local/cuda/lib64").glob("libnvrtc.so.1?")):
         pytest.skip("this machine's own NVRTC would compete")
@@ -226,7 +223,6 @@ def test_the_choice_of_nvrtc(run, package, gpu, driver, major, expected):
     machine = {
         "SIMULATED_GPU_ARCHITECTURES": str(gpu),
         "SIMULATED_GPU_DRIVER": str(driver),
-        "MAJOR": str(major),
     }
     assert run(script, **variables, **machine) == expected
 
