@@ -15,7 +15,7 @@ def test_it_gives_the_bits_of_the_cpu(xla):
     x = tf.Variable(values)
     rounded = tf.function(lambda: tf_optim.quantize(x, spec), jit_compile=xla)
     rounded()  # its launches include those of the check before first use
-    with launches_on([] if wrap == "xla" else [0], "tf_optim_quantize"):  # XLA fuses stock ops
+    with launches_on([] if xla else [0], "tf_optim_quantize"):  # XLA fuses stock ops
         actual = rounded().numpy()
     with on_cpu():
         expected = tf_optim.quantize(tf.constant(values), spec).numpy()
