@@ -27,7 +27,7 @@ constexpr size_t ArgumentBytes(void (*)(const Argument&)) {
   return sizeof(Argument);
 }
 
-// What a general kernel reads in place of the constants of a specialised one. See compile.sh.
+// What a general kernel reads in place of the constants of a specialised one. See nvrtc.cc.
 extern uint8_t signature[256];
 
 enum class Collective { kBlockBarrier, kWarpBarrier, kShuffle, kVote };

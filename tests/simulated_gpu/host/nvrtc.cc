@@ -2,6 +2,10 @@
 // builds them for the fibers of grid.cc. The file nvrtc.txt beside it holds its version, and then
 // the architectures that it knows: "12 5 70 80 90".
 //
+// The source is built as it stands, unless SIMULATED_GPU_GENERAL is set. Then the signature is
+// taken out of it and read at run time, so that one build serves the thousands that random plans
+// have.
+//
 // An image is text: "sm" or "compute", the architecture and this version; on the next line the
 // library that holds the kernel; and on the last the bytes of a general kernel's signature.
 #include "cc/cuda/nvrtc.h"
@@ -14,11 +18,15 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <map>
+#include <mutex>
+#include <sstream>
 
 namespace fs = std::filesystem;
 
 struct _nvrtcProgram {
-  fs::path folder;
+  std::string source;
+  std::map<std::string, std::string> headers;
   std::string image;
   std::string log;
 };
@@ -37,6 +45,53 @@ std::vector<int> Description() {
 std::string Contents(const fs::path& path) {
   std::ifstream file(path);
   return {std::istreambuf_iterator<char>(file), {}};
+}
+
+// Returns the line that names the library, or nothing if the log has an error.
+std::string Build(_nvrtcProgram& program) {
+  std::string pattern = BUILD_FOLDER "/program-XXXXXX";
+  const fs::path folder = mkdtemp(pattern.data());
+  std::ofstream(folder / "main.cc") << program.source;
+  for (const auto& [name, text] : program.headers) {
+    fs::create_directories((folder / name).parent_path());
+    std::ofstream(folder / name) << text;
+  }
+  const std::string command = "cd '" + folder.string() + "' && sh ../compile.sh >library 2>log";
+  const std::string library = std::system(command.c_str()) == 0 ? Contents(folder / "library") : "";
+  program.log = Contents(folder / "log");
+  fs::remove_all(folder);
+  return library;
+}
+
+// Starting compile.sh takes longer than most tests take to run their kernel.
+std::string BuildOnce(_nvrtcProgram& program) {
+  static std::mutex mutex;
+  static std::map<std::string, std::string> libraries;
+  const std::lock_guard lock(mutex);
+  std::string& library = libraries[program.source];
+  if (library.empty()) library = Build(program);
+  return library;
+}
+
+// Makes the source general, and returns the bytes that it had as constants.
+std::string TakeSignature(std::string& source) {
+  const std::string definition = "#define TF_OPTIM_SIGNATURE ";
+  std::istringstream lines(source);
+  std::string signature;
+  source.clear();
+  for (std::string line; std::getline(lines, line);) {
+    const auto has = [&](const std::string& part) { return line.find(part) != line.npos; };
+    if (has("TF_OPTIM_COMPILED_PARTS") || has("TF_OPTIM_BLOCKS")) continue;
+    if (has(definition)) {
+      signature = line.substr(definition.size());
+      line = definition;
+      for (int k = 0; k <= std::count(signature.begin(), signature.end(), ','); ++k) {
+        line += "fibers::signature[" + std::to_string(k) + "],";
+      }
+    }
+    source += line + "\n";
+  }
+  return signature;
 }
 
 // A cubin cannot be had from a program that was compiled to PTX.
@@ -84,15 +139,11 @@ int nvrtcGetSupportedArchs(int* architectures) {
 
 int nvrtcCreateProgram(_nvrtcProgram** program, const char* source, const char*, int count,
                        const char* const* headers, const char* const* names) {
-  std::string pattern = BUILD_FOLDER "/program-XXXXXX";
-  const fs::path folder = mkdtemp(pattern.data());
-  std::ofstream(folder / "main.cc") << source;
+  *program = new _nvrtcProgram{source, {}, "", ""};
   for (int k = 0; k < count; ++k) {
-    if (std::strchr(names[k], '/') == nullptr) continue;  // the host has its own standard headers
-    fs::create_directories((folder / names[k]).parent_path());
-    std::ofstream(folder / names[k]) << headers[k];
+    // The host has its own standard headers.
+    if (std::strchr(names[k], '/')) (*program)->headers[names[k]] = headers[k];
   }
-  *program = new _nvrtcProgram{folder, "", ""};
   return 0;
 }
 
@@ -104,18 +155,15 @@ int nvrtcCompileProgram(_nvrtcProgram* program, int count, const char* const* op
     std::sscanf(options[k], "--gpu-architecture=%7[a-z]_%d", kind, &architecture);
   }
   if (!std::count(known.begin() + 2, known.end(), architecture)) return kInvalidOption;
-  const std::string command =
-      "cd '" + program->folder.string() + "' && sh ../compile.sh >image 2>log";
-  const int status = std::system(command.c_str());
-  program->log = Contents(program->folder / "log");
+  const bool general = std::getenv("SIMULATED_GPU_GENERAL") != nullptr;
+  const std::string signature = general ? TakeSignature(program->source) : "";
+  const std::string library = general ? BuildOnce(*program) : Build(*program);
   program->image = kind + (" " + std::to_string(architecture)) + " " +
-                   std::to_string(1000 * known[0] + 10 * known[1]) + "\n" +
-                   Contents(program->folder / "image");
-  return status == 0 ? 0 : kCompilationFailed;
+                   std::to_string(1000 * known[0] + 10 * known[1]) + "\n" + library + signature;
+  return library.empty() ? kCompilationFailed : 0;
 }
 
 int nvrtcDestroyProgram(_nvrtcProgram** program) {
-  fs::remove_all((*program)->folder);
   delete *program;
   return 0;
 }

@@ -32,7 +32,8 @@ def launches_on(gpus, kernel="tf_optim_sweep"):
     events = {gpu: f"{kernel} on GPU {gpu}" for gpu in GPUS}
     before = {gpu: controls.count(event) for gpu, event in events.items()}
     yield
-    assert [gpu for gpu in GPUS if controls.count(events[gpu]) > before[gpu]] == list(gpus)
+    used = [gpu for gpu in GPUS if controls.count(events[gpu]) > before[gpu]]
+    assert used == list(gpus), f"{kernel} ran on the simulated GPUs {used}, and not on {gpus}"
 
 
 def assert_same(actual, expected, atol):
