@@ -52,7 +52,7 @@ struct Driver {
 #undef TF_OPTIM_DECLARE
 
   int version;    // the newest CUDA that it supports
-  bool emulated;  // it is the stand-in of tests/kernels/emulation
+  bool emulated;  // it is the driver of tests/simulated_gpu
 
   // "CUDA could not <action>: <cause>".
   std::string Explain(int status, const char* action) const;
