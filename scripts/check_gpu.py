@@ -24,10 +24,10 @@ import pybind11
 ROOT = Path(__file__).resolve().parent.parent
 STAGES = ("build", "time", "check", "nvrtc", "sanitize")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
-# -P and the empty pythonpath keep a build in the checkout from hiding this script's build.
+# -P, the import mode and the empty pythonpath keep a build in the checkout from hiding this one.
 PYTHON = [sys.executable, "-P", "-u"]
 PYTEST = [*PYTHON, "-m", "pytest", "-q", "--tb=short", "--durations=5", "-pno:benchmark"]
-PYTEST += ["--confcutdir=tests/kernels", "-opythonpath="]
+PYTEST += ["--confcutdir=tests/kernels", "--import-mode=append", "-opythonpath="]
 # Few kernels, but each format, traversal and reduction.
 QUICK_TESTS = [f"tests/kernels/test_{name}.py" for name in ("specialised", "scalars", "quantize")]
 DESCRIBE_TOOLS = """
@@ -135,6 +135,7 @@ def main() -> None:
         build(folder)
     paths = [str(folder), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    os.environ["TF_OPTIM_TEST_BUILD"] = str(folder)
     if args.dry_run:
         simulate(folder / "simulated")
     outcomes = []

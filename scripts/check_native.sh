@@ -56,14 +56,14 @@ sanitized() {
   cmake -S . -B "$folder" -DPython_EXECUTABLE="$python" -DCMAKE_CXX_COMPILER=g++ \
     -DCMAKE_CXX_FLAGS_RELEASE="$flags" -DTF_OPTIM_OPS=OFF -DTF_OPTIM_CUDA="$cuda" >/dev/null
   cmake --build "$folder" -j "$JOBS" >/dev/null
-  # -P and the empty pythonpath keep a build in the checkout from hiding this one. Python is not
-  # C++, so the sanitizer finds the C++ runtime only if that is loaded with it.
-  local run=(
-    env PYTHONPATH="$(realpath "$folder/lib"):$PWD" TF_OPTIM_TEST_SANITIZED=1 OPENBLAS_NUM_THREADS=1
-    LD_PRELOAD="$(g++ -print-file-name="$runtime") $(g++ -print-file-name=libstdc++.so)" "$python" -P
-  )
-  [[ $("${run[@]}" -c 'import tf_optim_kernels as k; print(k.__file__)') == "$(realpath "$folder")"/* ]]
-  "${run[@]}" -m pytest -q --capture=sys --confcutdir=tests/kernels -opythonpath= "$@"
+  # -P, the import mode and the empty pythonpath keep a build in the checkout from hiding this one.
+  # Python is not C++, so the sanitizer finds the C++ runtime only if that is loaded with it.
+  local lib
+  lib=$(realpath "$folder/lib")
+  LD_PRELOAD="$(g++ -print-file-name="$runtime") $(g++ -print-file-name=libstdc++.so)" \
+    PYTHONPATH=$lib TF_OPTIM_TEST_BUILD=$lib TF_OPTIM_TEST_SANITIZED=1 OPENBLAS_NUM_THREADS=1 \
+    "$python" -P -m pytest -q --capture=sys --confcutdir=tests/kernels --import-mode=append \
+    -opythonpath= "$@"
 }
 
 # An ordinary build's GPU path, on a simulated GPU whose kernels are compiled for the host.

@@ -16,6 +16,11 @@ SUM_COUNT = 6
 GUARD_BYTE = 0xA5
 NO_GPU = "there is no simulated GPU, and no real one that PyTorch can use"
 
+# A script that makes a build of its own names the folder, so that no other can pass for it.
+if _build := os.environ.get("TF_OPTIM_TEST_BUILD"):
+    _loaded = tf_optim_kernels.__file__
+    assert os.path.samefile(os.path.dirname(_loaded), _build), f"{_loaded} hides {_build}"
+
 
 def encode(values, dtype):
     if dtype == BFLOAT16:
