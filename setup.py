@@ -58,6 +58,7 @@ setup(
         "legacy": target.legacy_requirements(tensorflow),
         "test": [
             "nvidia-cuda-nvrtc-cu12",
+            "nvidia-cuda-runtime-cu12",
             "pybind11",
             "jedi",
             "pytest",
