@@ -5,6 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import wrapt
 
+try:
+    import tensorflow as _tensorflow  # noqa: F401
+except ModuleNotFoundError as _error:
+    raise ImportError(
+        f"tf_optim needs TensorFlow ({_error}). Run `pip install tensorflow`, or `tensorflow-cpu`."
+    ) from _error
+
 from tf_optim._backends.native import library as _library
 from tf_optim._base import front_ends as _front_ends
 from tf_optim._config.grouping import Group

@@ -102,9 +102,21 @@ def test_a_trace_made_without_xla_is_refused_by_a_compiled_caller_with_the_cure(
     step = tf.function(lambda: run.apply([tf.ones(3)]), autograph=False)
     step()
     before = run.bits()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="its_own_tf_function"):
+    with pytest.raises(ValueError, match=r"step\.python_function"):
         tf.function(lambda: step(), jit_compile=True)()
     assert not changed(before, run.bits())
+    tf.function(lambda: step.python_function(), jit_compile=True)()
+    assert run.optimizer.iterations.numpy() == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"global_clipnorm": 1.0, "use_ema": True}], ids=str)
+@pytest.mark.usefixtures("on_cpu")
+def test_a_portable_trace_made_without_xla_serves_a_compiled_caller(options):
+    run = CheckedRun("Adam", draw(0, [(3,), ()]), learning_rate=0.1, backend="portable", **options)
+    step = tf.function(run.apply, autograph=False)
+    for run.function in (step, tf.function(lambda g: step(g), jit_compile=True)):
+        run.step(draw(1, [(3,), ()]))
+    assert step.experimental_get_tracing_count() == 1
 
 
 @pytest.mark.usefixtures("on_cpu")

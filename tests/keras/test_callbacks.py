@@ -351,3 +351,12 @@ def test_the_logger_takes_one_optimizer_of_a_multi_optimizer():
     )
     logs = models.fit(model, callbacks=[tf_optim.keras3.callbacks.OptimizerLogger(head)])
     assert logs["grad_norm"] == [pytest.approx(np.hypot(*head.gradient_norms().values()))]
+
+
+@needs_keras3
+def test_a_keras_3_callback_names_the_import_for_a_tf_keras_model():
+    import tf_keras
+
+    model = models.compiled(tf_keras, tf_optim.keras2.Adam(use_ema=True))
+    with pytest.raises(ValueError, match=r"tf_optim\.keras2\.callbacks"):
+        models.fit(model, callbacks=[tf_optim.keras3.callbacks.SwapEMAWeights()])

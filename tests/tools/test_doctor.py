@@ -111,3 +111,10 @@ def test_help_does_not_load_tensorflow():
     script = "import sys, _tf_optim_launcher as m; sys.modules['tensorflow'] = None; m.main()"
     output = subprocess.check_output([sys.executable, "-c", script, "--help"], cwd=ROOT, text=True)
     assert all(command in output for command in ("train", "bench", "doctor"))
+
+
+def test_a_missing_tensorflow_gets_its_cure():
+    script = "import sys, _tf_optim_launcher as m; sys.modules['tensorflow'] = None; exit(m.main())"
+    command = [sys.executable, "-c", script, "doctor"]
+    done = subprocess.run(command, cwd=ROOT, text=True, capture_output=True)
+    assert done.returncode == 2 and "pip install tensorflow" in done.stderr

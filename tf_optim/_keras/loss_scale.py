@@ -50,9 +50,11 @@ _POLICY = checks.field_names(Policy)
 def check_inner(inner: Any, front_end: type[Optimizer]) -> None:
     if not isinstance(inner, front_end):
         package = front_end.__module__.rpartition(".")[0]
+        cure = "`tf_optim.from_keras` converts a stock one."
+        if isinstance(inner, Optimizer):
+            cure = "Take the LossScaleOptimizer from the same package as the optimizer."
         raise ValueError(
-            f"`inner_optimizer` must be an optimizer from {package}. "
-            f"Received: {inner!r}. `tf_optim.from_keras` converts a stock one."
+            f"`inner_optimizer` must be an optimizer from {package}. Received: {inner!r}. {cure}"
         )
 
 

@@ -46,6 +46,15 @@ class CallArguments(NamedTuple):
 _NO_ARGUMENTS = CallArguments()
 
 
+class _Trace(NamedTuple):
+    """What the host must know of a step that was traced."""
+
+    passed: Sequence[Any]  # for each bucket, a mask of the variables in the step
+    may_skip: bool
+    is_native: bool
+    is_for_xla: bool
+
+
 def read_only(learning_rate: tf.Tensor) -> tf.Tensor:
     """A computed learning rate, where the stock class shows a variable."""
 
@@ -189,7 +198,9 @@ class SteppingOptimizer(SaveableOptimizer):
             self._store(_is_traced=True)
             if not replicas.runs_elsewhere() and not compat.in_export():
                 is_native = any(choice.latest_for(b).name == "native" for b in state.buckets)
-                self._before_each_call(passed, stats is not None, is_native)
+                self._before_each_call(
+                    _Trace(passed, stats is not None, is_native, compat.in_xla())
+                )
         self._after_step()
 
     def _resume_training(self, passed: Sequence[Any]) -> None:
@@ -201,14 +212,15 @@ class SteppingOptimizer(SaveableOptimizer):
             masks = [(bucket, np.broadcast_to(rows, bucket.size)) for bucket, rows in pairs]
             averaging.resume(state, [v for b, mask in masks for v in b.var_states if mask[v.row]])
 
-    def _before_each_call(self, passed: Sequence[Any], may_skip: bool, is_native: bool) -> None:
+    def _before_each_call(self, trace: _Trace) -> None:
         """Gives the function that is being traced the part of a step that runs on the host."""
-        key = id(self._restore), may_skip, *(np.asarray(rows).tobytes() for rows in passed)
-        compat.before_each_call(key, functools.partial(self._on_call, passed, may_skip, is_native))
+        masks = (np.asarray(rows).tobytes() for rows in trace.passed)
+        key = id(self._restore), *trace[1:], *masks
+        compat.before_each_call(key, functools.partial(self._on_call, trace))
 
-    def _on_call(self, passed: Sequence[Any], may_skip: bool, is_native: bool) -> None:
+    def _on_call(self, trace: _Trace) -> None:
         if compat.in_export():
-            if is_native:
+            if trace.is_native:
                 warnings.warn(
                     "A concrete function was traced before this export, so it holds tf_optim's "
                     "ops, and loads only where tf_optim is imported. For stock ops, export the "
@@ -217,14 +229,20 @@ class SteppingOptimizer(SaveableOptimizer):
                 )
         elif tf.executing_eagerly():
             stats = self._get_state().stats
-            self._resume_training(passed)
-            if may_skip and stats is not None:
+            self._resume_training(trace.passed)
+            if trace.may_skip and stats is not None:
                 stats.check_if_due()
                 stats.count_call()
             if self._has_stock_wrapper():
                 self._gradient_warnings.call_in_stock_wrapper(self._progress_in_stock_wrapper)
         elif tf.inside_function():  # which calls the function that was traced
-            self._before_each_call(passed, may_skip, is_native)
+            if trace.is_native and compat.in_xla() and not trace.is_for_xla:
+                raise ValueError(
+                    "A function with `jit_compile=True` calls a `tf.function` whose optimizer step "
+                    "was first traced without XLA. Call the undecorated step there, which is "
+                    "`step.python_function`, or call the compiled function first."
+                )
+            self._before_each_call(trace)
 
     @tf.autograph.experimental.do_not_convert
     def _apply_rule(self, gradient: Any, variable: Any, learning_rate: Any, decays: bool) -> Any:

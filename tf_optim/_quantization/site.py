@@ -66,7 +66,7 @@ class Site:
         fields = spec.ebits, spec.fbits, spec.denorm, bool(spec.stochastic), self.key
         # The choice was for this device. Left alone, an op goes to a GPU wherever its input is.
         with tf.device(x.device):
-            y = library.load().ops.tf_optim_quantize(x, emax, now.calls, *fields, library.OP_NAME)
+            y = library.load().ops.tf_optim_quantize(x, emax, now.calls, *fields)
         return tf.cast(y, dtype)
 
 

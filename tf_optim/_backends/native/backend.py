@@ -116,7 +116,7 @@ class NativeRunner:
         if not call.is_whole_function:
             settings = self.fuse(settings)
         op = getattr(library.load().ops, f"tf_optim_{phase}")
-        return op(state=state, inputs=inputs, settings=settings, plan=plan, name=library.OP_NAME)
+        return op(state=state, inputs=inputs, settings=settings, plan=plan)
 
     def _bundle(self, variables: list[tf.Variable]) -> bundle.Bundle:
         key = tuple(map(id, variables))

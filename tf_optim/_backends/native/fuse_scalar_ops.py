@@ -51,7 +51,6 @@ def fuse(values: Sequence[Any]) -> list[Any]:
             program=program.text,
             Tout=[x.dtype for x in wanted.values()],
             shapes=[x.shape for x in wanted.values()],
-            name=library.OP_NAME,
         )
     new = {id(x): output for x, output in zip(wanted.values(), outputs, strict=True)}
     return [new.get(id(x), x) for x in values]

@@ -18,8 +18,6 @@ from tf_optim._base import compat
 
 FOLDER = pathlib.Path(__file__).parent
 HINT = rebuild.advice(FOLDER.parents[2])
-# The ops have no kernels for XLA. TensorFlow's error then gives the op's name, and so the cure.
-OP_NAME = "traced_without_XLA__give_a_compiled_caller_its_own_tf_function"
 
 
 @dataclasses.dataclass(frozen=True)

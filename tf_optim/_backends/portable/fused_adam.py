@@ -24,7 +24,11 @@ def update_some(pairs: Pairs) -> Pairs:
     before = tf.cond(
         any_stands,
         lambda: [*map(tf.convert_to_tensor, weights)],
-        lambda: [tf.zeros([], weights[0].dtype)] * len(weights),
+        # These are never touched. XLA, which may be handed this trace, needs the same shapes.
+        lambda: [
+            tf.raw_ops.Empty(shape=tf.constant(list(w.shape), tf.int32), dtype=w.dtype)
+            for w in weights
+        ],
     )
     for pair in plain:
         _update(*pair)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tf_optim._base import front_ends
 from tf_optim._keras import loss_scale
 from tf_optim._keras.optimizer import Optimizer
 
@@ -16,6 +17,17 @@ class OptimizerCallback:
         if optimizer is not None:
             loss_scale.unwrapped(optimizer)
         self._given = optimizer
+
+    def set_model(self, model: Any) -> None:
+        if (front_ends.keras_of(model).__name__, front_ends.keras_of(self).__name__) == (
+            "tf_keras",
+            "keras",
+        ):
+            raise ValueError(
+                f"This {type(self).__name__} is for Keras 3, but the model is of tf_keras. Take it "
+                "from `tf_optim.keras2.callbacks`."
+            )
+        super().set_model(model)  # type: ignore[misc]
 
     @property
     def _outer(self) -> Any:
