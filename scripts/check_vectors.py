@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 REGISTERS = {"baseline": "%xmm", "avx2": "%ymm", "avx512": "%zmm"}
 
@@ -85,11 +86,13 @@ def faults_of(binary: str) -> tuple[int, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("binary", nargs="?", help="the installed tf_optim_kernels by default")
-    installed = importlib.util.find_spec("tf_optim_kernels")
-    binary = parser.parse_args().binary or (installed and installed.origin)
+    parser.add_argument("binary", nargs="?", help="the installed core by default")
+    installed = importlib.util.find_spec("tf_optim")
+    binary = parser.parse_args().binary or (
+        installed and str(Path(installed.origin).parent / "_backends/native/libtf_optim_core.so")
+    )
     if not binary:
-        parser.error("tf_optim_kernels is not installed, so name a binary")
+        parser.error("tf_optim is not installed, so name a binary")
     count, faults = faults_of(binary)
     print(f"{count} functions read", *faults, sep="\n")
     sys.exit(bool(faults))
