@@ -54,8 +54,10 @@ Texts ScratchBytes(const Texts& call) {
 }
 
 Texts CoefficientCount(const Texts& rule) {
-  const Plan plan = ParsePlan("v2 variables=1\n" + rule.at(0) + " id=0");
-  return {to_string(plan.variables.at(0).rule.coefficients)};
+  for (const RuleInfo& each : AllRules()) {
+    if (each.name == rule.at(0)) return {to_string(each.coefficients)};
+  }
+  Refuse("there is no rule ", rule.at(0));
 }
 
 #ifdef TF_OPTIM_CUDA

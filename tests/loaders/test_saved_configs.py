@@ -100,9 +100,16 @@ def test_addons_names(front, front_end, keras):
     }
     average = {"class_name": "Addons>MovingAverage", "config": average}
     load = lambda config: tf_optim.load_config(config, front_end=front)  # noqa: E731
-    for revive in (keras.optimizers.deserialize, front_end.deserialize, load):
-        assert type(revive(dict(saved))) is front_end.addons.AdamW
-        assert type(revive(dict(average))) is front_end.addons.MovingAverage
+    # In a model file of tf_keras they stay what they were, OptimizerV2s.
+    in_files = tf_optim.legacy if front == "keras2" else front_end
+    ways = {
+        keras.optimizers.deserialize: in_files,
+        front_end.deserialize: front_end,
+        load: front_end,
+    }
+    for revive, package in ways.items():
+        assert type(revive(dict(saved))) is package.addons.AdamW
+        assert type(revive(dict(average))) is package.addons.MovingAverage
     assert type(load(ADDONS_ADAMW)) is front_end.addons.AdamW
 
 

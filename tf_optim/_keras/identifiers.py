@@ -111,7 +111,9 @@ class Identifiers:
 
     def _class_named(self, name: str, custom_objects: Any) -> Any:
         found = self._package.Optimizer._registered_object(name, custom_objects)
-        if found is not None and not stock.is_stock(found):
+        # Both of tf_keras's families share one registry, where Addons' names are `legacy`'s.
+        is_alias = name.startswith("Addons>") and found and found.__module__.startswith("tf_optim.")
+        if found is not None and not is_alias and not stock.is_stock(found):
             return found
         if is_loss_scaler(name):
             return self._package.LossScaleOptimizer
