@@ -123,6 +123,8 @@ _DEFINED_IN = {
 
 def _find(name: str) -> Any:
     """Imports a front end when it is first asked for. Other names follow `tf.keras`."""
+    if name == "keras3" and not _front_ends.has_keras3():
+        raise AttributeError("`tf_optim.keras3` needs Keras 3. Here, use `tf_optim.keras2`.")
     if name in ("distribute", *_front_ends.NAMES):
         return importlib.import_module(f"tf_optim.{name}")
     if name in _DEFINED_IN:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import tf_optim
 from tests import training
@@ -43,10 +44,10 @@ def interrupt(keras):
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("kind", AVERAGES)
 def test_the_file_has_the_weights_that_were_scored_and_resumes_exactly(
-    front_end, keras, kind, order, any_backend, tmp_path
+    front, front_end, keras, kind, order, any_backend, tmp_path
 ):
     model = compiled(front_end, keras, kind, backend=any_backend)
-    path = str(tmp_path / ("{epoch}.keras" if front_end is tf_optim.keras3 else "{epoch}.h5"))
+    path = str(tmp_path / ("{epoch}.keras" if front == "keras3" else "{epoch}.h5"))
     callbacks = [swap(front_end), keras.callbacks.ModelCheckpoint(path)][::order]
     logs = training.fit(model, epochs=2, callbacks=callbacks, **HELD_OUT)
     loaded = keras.models.load_model(path.format(epoch=1))
@@ -117,7 +118,10 @@ def test_flush_after_fit_is_right_or_refused(front_end, keras):
 def test_schedule_free_goes_on_after_early_stopping_restores_weights(front, front_end, keras):
     model = compiled(front_end, keras, "ScheduleFreeAdamW")
     stop = keras.callbacks.EarlyStopping("loss", 9, patience=2, restore_best_weights=True)
-    training.fit(model, epochs=9, callbacks=[swap(front_end)] * (front == "legacy") + [stop])
+    # Keras 2.15 restores before `fit` finalises, so there only the callback shows it the average.
+    needs_swap = front == "legacy" or tf.__version__.startswith("2.15.")
+    swaps = [front_end.callbacks.SwapEMAWeights(swap_on_epoch=True)] * needs_swap
+    training.fit(model, epochs=9, callbacks=[*swaps, stop])
     restored, seen = model.get_weights(), []
     look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: seen.extend(model.get_weights()))
     model.optimizer.learning_rate = 1e-6

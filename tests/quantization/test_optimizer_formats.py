@@ -95,7 +95,7 @@ def test_each_option_rounds_its_own_tensors_or_is_refused(name, arguments, means
 
 
 def test_a_moment_format_leaves_the_average_one_step_per_update():
-    optimizer = tf_optim.Lion(1.0, use_ema=True, ema_momentum=0.5, mean_qspec=COARSE)
+    optimizer = tf_optim.legacy.Lion(1.0, use_ema=True, ema_momentum=0.5, mean_qspec=COARSE)
     variable = tf.Variable([0.0])
     for _ in range(2):
         optimizer.apply_gradients([(tf.ones(1), variable)])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.harness import BACKENDS, Run, as_float64
+from tests.harness import BACKENDS, Run, as_float64, needs_keras3
 from tests.oracle import Oracle, Rows
 
 P, G = np.float32([1, 2, 3, 4]), np.float32([0.1, 0.1, 0.01, 0.01])
@@ -31,6 +31,7 @@ def rows(ids, values):
     return Rows(np.int64(ids), np.float32(values))
 
 
+@needs_keras3  # keras2's starts before the first update
 def test_moving_average(train):
     weights, average = train("SGD", P, [G, G], learning_rate=2.0, use_ema=True, ema_momentum=0.5)
     np.testing.assert_allclose(weights, [0.6, 1.6, 2.96, 3.96], 1e-6)
