@@ -342,6 +342,7 @@ def test_reading_beside_an_entry_of_a_keras3_file(tmp_path):
     class Reader(keras.layers.Identity):
         def load_own_variables(self, store):
             assert compat.is_keras3_file(store) and not compat.is_keras3_file({})
+            assert "layers" in compat.keras3_hdf5(store) and compat.keras3_hdf5({}) is None
             if compat.can_read_beside(store):
                 seen.append(compat.entry_beside(store, "../dense")["0"][()])
 

@@ -83,6 +83,36 @@ def test_one_layer_never_gets_the_average_of_another(
     np.testing.assert_allclose(b.get_weights()[0], before, atol=1e-5)
 
 
+@pytest.mark.parametrize("built", [False, True])
+def test_a_tower_never_gets_the_state_of_one_with_the_same_paths(
+    front, front_end, keras, built, tmp_path
+):
+    def two_towers():
+        x, towers = keras.Input((4,)), []
+        for name in "ab":
+            inputs = keras.Input((4,))
+            towers.append(keras.Model(inputs, keras.layers.Dense(4, name="top")(inputs), name=name))
+        towers[1].set_weights(towers[0].get_weights())
+        return keras.Model(x, towers[0](x) + towers[1](x)), *towers
+
+    (source, trained, frozen), path = two_towers(), weights_path(front, tmp_path)
+    frozen.trainable = False
+    fit(source, front_end.Adam(0.01, use_ema=True)).save_weights(path)
+    model, a, b = two_towers()
+    a.trainable = False
+    model.compile(optimizer := front_end.Adam(0.01, use_ema=True), "mse")
+    if built:
+        optimizer.build(model.trainable_variables)
+    with warnings_of("restored in part") as caught:
+        model.load_weights(path)
+        optimizer.build(model.trainable_variables)
+        assert not any(np.any(optimizer.read_state(v)["m"]) for v in b.weights)
+    assert len(caught) == 1
+    a.trainable = True
+    optimizer.build(model.trainable_variables)
+    assert moments(optimizer, a.weights) == moments(source.optimizer, trained.weights)
+
+
 @pytest.mark.parametrize("name", [None, "Variable"])
 @pytest.mark.parametrize("built", [False, True])
 @pytest.mark.parametrize("with_weights", [False, True])

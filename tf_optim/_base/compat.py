@@ -450,6 +450,11 @@ def keras2_group(store: Any) -> Any:
     return group if type(group).__module__.startswith("h5py.") else None
 
 
+def keras3_hdf5(store: Any) -> Any:
+    """The HDF5 file behind Keras 3's `store`, or None if it has none."""
+    return store.h5_file if is_keras3_file(store) and "H5" in type(store).__name__ else None
+
+
 def is_keras3_file(store: Any) -> bool:
     return type(store).__module__.startswith("keras.")
 

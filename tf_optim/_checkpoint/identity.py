@@ -29,10 +29,9 @@ class VariableId(NamedTuple):
         sample = _sample(variable)
         if sample is None:
             return known
-        mark = _CONSTANT if np.all(sample == 0) or np.all(sample == 1) else ""
-        fingerprint = f"{sample.dtype.name}:{mark}{zlib.crc32(sample.tobytes()):08x}"
         signs = np.where(sample.real > 0, "+", np.where(sample.real < 0, "-", "0"))
-        return known._replace(fingerprint=fingerprint, signs=None if mark else "".join(signs))
+        known = known._replace(fingerprint=_fingerprint(sample))
+        return known._replace(signs="".join(signs)) if known.has_distinct_values else known
 
     @property
     def has_distinct_values(self) -> bool:
@@ -60,6 +59,20 @@ class VariableId(NamedTuple):
         return self._replace(key=key.removeprefix(_PROCESS) if key.startswith(_PROCESS) else None)
 
 
+def fingerprint_of(array: np.ndarray) -> str:
+    """That of a variable which holds `array`."""
+    return _fingerprint(array.ravel()[:: _stride(array.size)])
+
+
+def _fingerprint(sample: np.ndarray) -> str:
+    mark = _CONSTANT if np.all(sample == 0) or np.all(sample == 1) else ""
+    return f"{sample.dtype.name}:{mark}{zlib.crc32(sample.tobytes()):08x}"
+
+
+def _stride(size: int) -> int:
+    return max(size // _SAMPLES, 1) | 1  # an odd one visits different columns of a table
+
+
 def _sample(variable: Any) -> np.ndarray | None:
     """None if the variable has no value yet."""
     if not tf.compat.v1.executing_eagerly_outside_functions():
@@ -70,9 +83,8 @@ def _sample(variable: Any) -> np.ndarray | None:
         except (tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
             return None
         size = values.shape.num_elements()
-        stride = max(size // _SAMPLES, 1) | 1  # an odd one visits different columns of a table
         with tf.device(values.device):
             flat = tf.raw_ops.Reshape(tensor=values, shape=[size])
             return tf.raw_ops.StridedSlice(
-                input=flat, begin=[0], end=[size], strides=[stride]
+                input=flat, begin=[0], end=[size], strides=[_stride(size)]
             ).numpy()

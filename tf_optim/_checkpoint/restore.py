@@ -412,16 +412,21 @@ def _match(
     rest = [k for k, record in enumerate(found) if record is None]
     if not unlinked or not rest:
         return RestoreMatch(variables, found, set(), renumbering, is_whole_list)
-    loaded = snapshot.weights_loaded
+    loaded, current = snapshot.weights_loaded, [VariableId.of(variables[k]) for k in rest]
     pairing = matching.pair(
         [record.identity for record in unlinked],
-        [VariableId.of(variables[k]) for k in rest],
+        current,
         Evidence(is_whole_list, by_values=True, weights_loaded=loaded, same_order=loaded),
         renumbering,
     )
-    for k, j in pairing.pairs.items():
-        found[rest[k]] = unlinked[j]
     ambiguous = {rest[k] for k in pairing.ambiguous}
+    for k, j in pairing.pairs.items():
+        # A variable that had never trained may share the path. Then the file holds both.
+        both = {current[k].fingerprint, unlinked[j].identity.fingerprint}
+        if len(both & snapshot.weights_beside) == 2:
+            ambiguous.add(rest[k])
+        else:
+            found[rest[k]] = unlinked[j]
     return RestoreMatch(variables, found, ambiguous, pairing.renumbering, is_whole_list)
 
 

@@ -1,5 +1,6 @@
 """Writes an optimizer's state as named arrays with a manifest, and reads that back."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 
 from tf_optim._base import checks, compat, scalars, views
 from tf_optim._checkpoint import messages, snapshot
-from tf_optim._checkpoint.identity import VariableId
+from tf_optim._checkpoint.identity import VariableId, fingerprint_of
 from tf_optim._checkpoint.restore import DeferredRestore
 from tf_optim._checkpoint.snapshot import MANIFEST, Manifest, Record
 from tf_optim._config.resolver import GroupResolver
@@ -103,6 +104,22 @@ def read(source: Mapping[str, Any]) -> snapshot.Snapshot | None:
         messages.skipping("it was saved by another optimizer" if values else "none was saved")
         return None
     return snapshot.parse(snapshot.loads(values[MANIFEST].tobytes()), values)
+
+
+def weights_beside(saved: snapshot.Snapshot, file: Any) -> frozenset[str]:
+    """The fingerprints of an HDF5 file's weights, in each shape of which only some have state."""
+    counts = collections.Counter(record.identity.shape for record in saved.records)
+    by_shape = collections.defaultdict(list)
+
+    def visit(path: str, node: Any) -> None:
+        is_weight = path.rpartition("/")[2].isdigit()  # our arrays have names
+        if is_weight and getattr(node, "shape", None) in counts:
+            by_shape[node.shape].append(node)
+
+    if file is not None:
+        file.visititems(visit)
+    nodes = (n for shape, own in by_shape.items() if len(own) > counts[shape] for n in own)
+    return frozenset(fingerprint_of(*as_arrays([node])) for node in nodes)
 
 
 def as_arrays(weights: Any) -> list[np.ndarray]:

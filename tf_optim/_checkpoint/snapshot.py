@@ -68,6 +68,7 @@ class Snapshot:
     patterns: Any = None  # from which the memberships were resolved
     by_position: bool = False  # format 1 has only the order and the shapes
     weights_loaded: bool = False  # whether the weights are in the same file
+    weights_beside: frozenset[str] = frozenset()  # see `saving.weights_beside`
     from_stock: bool = False  # its records may hold more, or less, than ours would
     finalized: bool = False  # see `OptimizerState`
     links: Callable[[], Links] = Links

@@ -312,7 +312,9 @@ class Optimizer(UpdateStepOptimizer, TfKerasOptimizer, _Stock):
         ]
         for variable, value in scale:
             snapshot.check_array(variable.name, value, variable.dtype, ())
-        saved.weights_loaded = group is not None
+        if group is not None:
+            saved.weights_loaded = True
+            saved.weights_beside = saving.weights_beside(saved, group.file)
         self._load(saved)
         for variable, value in scale:
             replicas.assign(variable, value)

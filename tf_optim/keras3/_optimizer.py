@@ -257,6 +257,7 @@ class Optimizer(Subclassing):
         if saved is None:
             return
         saved.weights_loaded = compat.is_keras3_file(store)
+        saved.weights_beside = saving.weights_beside(saved, compat.keras3_hdf5(store))
         self._load(saved)
         if can_search and self._of_stock_wrapper:
             names = [str(k) for k in range(len(self._of_stock_wrapper))]
