@@ -47,7 +47,7 @@ class QuantizeSpec:
         frequency: The longest gap, in calls, between updates of the range. 0 fixes the range and
             turns the log off.
         mode: What the range must cover: the largest magnitude (0), or the mean magnitude plus
-            `stdv_mul` deviations (1).
+            `stdv_mul` deviations (any other).
         bias_pad: Binades of headroom above that.
         stdv_mul: See `mode`.
         logfile: A file that gets one row of statistics for each update of the range.

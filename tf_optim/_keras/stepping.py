@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
-import numpy as np
 import tensorflow as tf
 
 from tf_optim._backends import choice
@@ -18,7 +17,7 @@ from tf_optim._keras.saving import SaveableOptimizer
 from tf_optim._rules.base import Tuner
 from tf_optim._rules.custom import CustomRule
 from tf_optim._state.state import LEARNING_RATE, OptimizerState
-from tf_optim._step import averaging, gradients, loss_scale, step
+from tf_optim._step import alternation, averaging, gradients, loss_scale, step
 from tf_optim._step.gradient_warnings import GradientWarnings
 from tf_optim._step.gradients import BucketGradients
 from tf_optim._step.inputs import StepInputs
@@ -50,6 +49,7 @@ class _Trace(NamedTuple):
     """What the host must know of a step that was traced."""
 
     passed: Sequence[Any]  # for each bucket, a mask of the variables in the step
+    is_flush: bool
     may_skip: bool
     is_native: bool
     is_for_xla: bool
@@ -77,11 +77,12 @@ class SteppingOptimizer(SaveableOptimizer):
     __slots__ = ("_bound_arguments",)
     _bound_arguments: CallArguments
     _gradient_warnings: GradientWarnings
+    _alternation: alternation.Alternation
     _left_to_callers: ClassVar[tuple[str, ...]]  # what a wrapper around `update_step` does itself
 
     def _attach(self) -> None:
         super()._attach()
-        self._store(_gradient_warnings=GradientWarnings())
+        self._store(_gradient_warnings=GradientWarnings(), _alternation=alternation.Alternation())
 
     @property
     def _arguments(self) -> CallArguments:
@@ -188,7 +189,7 @@ class SteppingOptimizer(SaveableOptimizer):
         passed = tuple(own.passed for own in by_bucket)
         stats = state.stats if step.may_skip(self._config.options, inputs) else None
         if tf.executing_eagerly():
-            self._resume_training(passed)
+            self._before_step(passed, flush)
             self._eager_steps.run(by_bucket, inputs)
             if stats is not None:
                 stats.count_call()
@@ -199,23 +200,22 @@ class SteppingOptimizer(SaveableOptimizer):
             if not replicas.runs_elsewhere() and not compat.in_export():
                 is_native = any(choice.latest_for(b).name == "native" for b in state.buckets)
                 self._before_each_call(
-                    _Trace(passed, stats is not None, is_native, compat.in_xla())
+                    _Trace(passed, flush, stats is not None, is_native, compat.in_xla())
                 )
         self._after_step()
 
-    def _resume_training(self, passed: Sequence[Any]) -> None:
+    def _before_step(self, passed: Sequence[Any], is_flush: bool) -> None:
         """Takes the variables of a step out of eval mode. `passed` has a mask for each bucket."""
-        state = self._restore.state
+        state, micro_steps = self._restore.state, self._config.options.micro_steps
+        if micro_steps > 1 and not is_flush:
+            self._alternation.check(state, passed, micro_steps)
         state.finalized = False
         if state.training_weights:
-            pairs = zip(state.buckets, passed, strict=False)
-            masks = [(bucket, np.broadcast_to(rows, bucket.size)) for bucket, rows in pairs]
-            averaging.resume(state, [v for b, mask in masks for v in b.var_states if mask[v.row]])
+            averaging.resume(state, state.selected(passed))
 
     def _before_each_call(self, trace: _Trace) -> None:
         """Gives the function that is being traced the part of a step that runs on the host."""
-        masks = (np.asarray(rows).tobytes() for rows in trace.passed)
-        key = id(self._restore), *trace[1:], *masks
+        key = id(self._restore), *trace[1:], *alternation.key_of(trace.passed)
         compat.before_each_call(key, functools.partial(self._on_call, trace))
 
     def _on_call(self, trace: _Trace) -> None:
@@ -229,7 +229,7 @@ class SteppingOptimizer(SaveableOptimizer):
                 )
         elif tf.executing_eagerly():
             stats = self._get_state().stats
-            self._resume_training(trace.passed)
+            self._before_step(trace.passed, trace.is_flush)
             if trace.may_skip and stats is not None:
                 stats.check_if_due()
                 stats.count_call()

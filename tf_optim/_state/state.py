@@ -96,6 +96,12 @@ class OptimizerState:
         with tf.init_scope():
             return int(self.shared[name].numpy()) if name in self.shared else 0
 
+    def selected(self, masks: Sequence[Any]) -> list[VariableState]:
+        """`masks` has one for each of the first buckets."""
+        pairs = zip(self.buckets, masks, strict=False)
+        rows = [(bucket, np.broadcast_to(mask, bucket.size)) for bucket, mask in pairs]
+        return [v for bucket, mask in rows for v in bucket.var_states if mask[v.row]]
+
     def arrays_of(self, var_state: VariableState) -> dict[str, tf.Variable]:
         return var_state.arrays | {EXTRA + name: v for name, v in var_state.extras.items()}
 

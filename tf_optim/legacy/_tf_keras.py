@@ -24,7 +24,7 @@ _SUMMED_BY_CALLER = (
 )
 _REMADE = (
     *("_resolver", "_restore", "_eager_steps", "_subclass_state", "_thread_lock", "_users"),
-    *("_node", "_gradient_warnings", "_saved_groups", "_is_traced"),
+    *("_node", "_gradient_warnings", "_alternation", "_saved_groups", "_is_traced"),
 )
 
 
