@@ -1,7 +1,7 @@
 """Refuses to accumulate for sets of variables that take turns.
 
 A call drops the partial sums of the variables that it leaves out, as freezing a layer requires. A
-set whose turns are shorter than one accumulation would so lose its gradients, and might never train.
+set whose turns are shorter than one accumulation would lose gradients, and might never train.
 """
 
 from collections.abc import Sequence
