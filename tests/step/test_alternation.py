@@ -27,7 +27,7 @@ def steps_of(front_end, traced, micro_steps=2):
 @pytest.mark.parametrize("turns, micro_steps", [("ab", 2), ("ab", 3), ("aaaaab", 2), ("aabb", 4)])
 def test_turns_within_an_accumulation_are_refused(front_end, traced, turns, micro_steps):
     actions, _ = steps_of(front_end, traced, micro_steps)
-    with pytest.raises(ValueError, match="gradient_accumulation_steps.*cannot alternate"):
+    with pytest.raises(ValueError, match=r"gradient_accumulation_steps.*cannot alternate"):
         for name in turns * 3:
             actions[name]()
 
