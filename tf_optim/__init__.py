@@ -62,7 +62,7 @@ if TYPE_CHECKING:
         sparsity,
     )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "SGD",
     "Adadelta",
