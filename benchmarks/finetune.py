@@ -24,7 +24,7 @@ MODEL = "distilbert/distilgpt2"
 BATCH_SIZE, LENGTH = 4, 64
 RECIPE: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
 STOCK = "Keras AdamW"
-PLAIN, NARROW = "tf_optim", "tf_optim, int8, bfloat16 average"
+PLAIN, NARROW = "tf_optim", "tf_optim, int8, bfloat16 EMA"
 FORMATS: dict[str, dict[str, Any]] = {NARROW: {"state_dtype": "int8", "ema_dtype": "bfloat16"}}
 
 
@@ -134,7 +134,7 @@ def plot(runs: dict[str, list[Step]], path: pathlib.Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=20, help="rounds, of one step each")
-    parser.add_argument("--narrow", action="store_true", help="int8 state and a bfloat16 average")
+    parser.add_argument("--narrow", action="store_true", help="int8 state and a bfloat16 EMA")
     parser.add_argument("--plot", type=pathlib.Path, help="draws the losses to this image")
     args = parser.parse_args()
     if args.steps < 2:

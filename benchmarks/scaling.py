@@ -1,6 +1,6 @@
 """Shows how a step's time and memory grow with the parameters and tensors, and over a long run.
 
-It uses AdamW with global clipping and the average, and reads the resident memory on Linux.
+It uses AdamW with global clipping and EMA, and reads the resident memory on Linux.
 
     python benchmarks/scaling.py
 """

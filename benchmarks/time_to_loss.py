@@ -200,8 +200,8 @@ def seconds_per_step(runs: Runs, results: dict[str, Result], rounds: int) -> dic
 
 def table(model: str, results: dict[str, Result], pace: dict[str, float]) -> str:
     reference = np.mean(results[REFERENCE].steps)
-    rows = [[model, "learning rate", "momentum", "steps, by seed", "times fewer", "ms a step"]]
-    rows[0].append("times less time")
+    rows = [[model, "learning rate", "momentum", "steps, by seed", "speedup in steps"]]
+    rows[0] += ["ms per step", "speedup in time"]
     rows.append(["---"] * len(rows[0]))
     for name, (setting, _, steps) in results.items():
         fewer = reference / np.mean(steps)

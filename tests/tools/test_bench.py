@@ -42,12 +42,12 @@ def test_contenders_take_turns_and_a_missing_one_is_reported():
     assert [(row.name, row.against) for row in result.rows] == [("a", "a"), ("c", "a")]
 
 
-def test_only_graphs_are_spared_the_floor(monkeypatch):
+def test_only_graphs_are_spared_the_overhead(monkeypatch):
     monkeypatch.setattr(timing, "_seconds", lambda step: step())
     contenders = [
         suites.Contender("graph", lambda _: Runner(lambda: 5.0), in_graph=True),
         suites.Contender("peer", lambda _: Runner(lambda: 6.0)),
-        suites.FLOOR._replace(set_up=lambda _: Runner(lambda: 2.0)),
+        suites.OVERHEAD._replace(set_up=lambda _: Runner(lambda: 2.0)),
     ]
     rows = timing.run(suites.Suite("", workloads.square, contenders), rounds=1, scale=1).rows
     assert [(row.ratio, row.net_ratio) for row in rows] == [(1, 1), (1.2, 2), (0.4, None)]

@@ -69,7 +69,7 @@ def tensorflow(
     return Runner(step, state_bytes)
 
 
-def floor(workload: Workload) -> Runner:
+def overhead(workload: Workload) -> Runner:
     """A graph that only reads the weights and the gradients, which any optimizer's must."""
     variables = [tf.Variable(w) for w in workload.weights()]
     gradients = [tf.constant(g) for g in workload.gradients()]

@@ -13,7 +13,7 @@ def as_text(result: Result) -> str:
         size = row.state_bytes_per_parameter
         ratio = "" if row.against == row.name else f"{row.ratio:.3g}x {row.against}"
         if ratio and row.net_ratio is not None:
-            ratio += f", {row.net_ratio:.3g}x net of the floor"
+            ratio += f", {row.net_ratio:.3g}x net of the overhead"
         lines.append(
             f"  {row.name:{width}}  {row.milliseconds:7.2f}  {row.first_step_seconds:13.2f}  "
             f"{'' if size is None else format(size, '.2f'):>11}  {ratio}".rstrip()

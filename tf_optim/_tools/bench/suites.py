@@ -10,8 +10,8 @@ from tf_optim._base import front_ends
 from tf_optim._tools.bench import workloads
 from tf_optim._tools.bench.contenders import (
     Runner,
-    floor,
     kernel,
+    overhead,
     pytorch,
     streaming_loop,
     tensorflow,
@@ -23,7 +23,7 @@ class Contender(NamedTuple):
     name: str
     set_up: Callable[[Workload], Runner]  # raises ImportError if its library is missing
     against: str | None = None  # the row that it is compared with, if not the first
-    in_graph: bool = False  # and so pays what the floor does
+    in_graph: bool = False  # and so pays what the overhead does
 
 
 class Suite(NamedTuple):
@@ -82,7 +82,7 @@ def _bitsandbytes_adam(torch: Any, parameters: Any) -> Any:
     return importlib.import_module("bitsandbytes").optim.Adam8bit(parameters)
 
 
-FLOOR = Contender("the floor", floor)
+OVERHEAD = Contender("the overhead", overhead)
 _TORCH_ADAM = Contender("PyTorch fused", partial(pytorch, make=_fused_adam))
 _WHOLE_STEP: dict[str, Any] = {"weight_decay": 0.01, "global_clipnorm": 1.0, "use_ema": True}
 _GATED: dict[str, Any] = {"groups": [tf_optim.Group("", gate_block=(64, 64))]}
@@ -112,7 +112,7 @@ SUITES = {
             _keras3("Adam", "xla"),
             _optimizer_v2("Adam"),
             _TORCH_ADAM,
-            FLOOR,
+            OVERHEAD,
             Contender("bitsandbytes 8-bit", partial(pytorch, make=_bitsandbytes_adam)),
             _stream(2),
             _ADAM_KERNEL,
@@ -137,7 +137,7 @@ SUITES = {
                     ("float16, bfloat16 state", "float16", "bfloat16"),
                 )
             ),
-            FLOOR,
+            OVERHEAD,
         ],
     ),
     "eager": Suite(
@@ -162,20 +162,20 @@ SUITES = {
         ],
     ),
     "whole-step": Suite(
-        "MiniLM, AdamW with global clipping and the average",
+        "MiniLM, AdamW with global clipping and EMA",
         workloads.minilm,
         [
             _ours("tf_optim", "AdamW", **_WHOLE_STEP),
             _ours("tf_optim, XLA", "AdamW", "xla", **_WHOLE_STEP),
             _ours(
-                "tf_optim, bfloat16 state and average",
+                "tf_optim, bfloat16 state and EMA",
                 "AdamW",
                 state_dtype="bfloat16",
                 ema_dtype="bfloat16",
                 **_WHOLE_STEP,
             ),
             _ours(
-                "tf_optim, int8 state, bfloat16 average",
+                "tf_optim, int8 state, bfloat16 EMA",
                 "AdamW",
                 state_dtype="int8",
                 ema_dtype="bfloat16",
@@ -200,7 +200,7 @@ SUITES = {
             _keras3("Adam"),
             _optimizer_v2("Adam"),
             _TORCH_ADAM,
-            FLOOR,
+            OVERHEAD,
         ],
     ),
     "sparse": Suite(

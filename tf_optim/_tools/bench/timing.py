@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_optim._step import eager
 from tf_optim._tools.bench.contenders import Runner
-from tf_optim._tools.bench.suites import FLOOR, Suite
+from tf_optim._tools.bench.suites import OVERHEAD, Suite
 
 _STEPS_PER_TURN = 3
 _SLOW_STEP_SECONDS = 0.1  # a step that takes longer is timed once per turn
@@ -20,7 +20,7 @@ class Row:
     milliseconds: float  # the median over the rounds
     against: str
     ratio: float  # the median, over the rounds, of this row's time over that of `against`
-    net_ratio: float | None  # the same, with the floor's time taken from each graph's
+    net_ratio: float | None  # the same, with the overhead's time taken from each graph's
     first_step_seconds: float  # with building, tracing and compiling
     state_bytes_per_parameter: float | None
 
@@ -70,7 +70,7 @@ def run(suite: Suite, rounds: int, scale: float) -> Result:
         for name, runner in runners.items():
             times[name].append(_turn(runner))
 
-    net = _net_of_floor(suite, times)
+    net = _net_of_overhead(suite, times)
     rows = []
     for name, _, against, _ in suite.contenders:
         if name not in runners:
@@ -89,18 +89,18 @@ def _ratio(own: list[float], others: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(own, others, strict=True))
 
 
-def _net_of_floor(suite: Suite, times: dict[str, list[float]]) -> dict[str, list[float]]:
+def _net_of_overhead(suite: Suite, times: dict[str, list[float]]) -> dict[str, list[float]]:
     """Each round's times, less what a graph spends on the weights and gradients in any case.
 
     A tenth is always left, since so small a difference is noise.
     """
-    if FLOOR.name not in times:
+    if OVERHEAD.name not in times:
         return {}
     return {
         name: [
             max(own - least * in_graph, own / 10)
-            for own, least in zip(times[name], times[FLOOR.name], strict=True)
+            for own, least in zip(times[name], times[OVERHEAD.name], strict=True)
         ]
         for name, _, _, in_graph in suite.contenders
-        if name in times and name != FLOOR.name
+        if name in times and name != OVERHEAD.name
     }

@@ -11,7 +11,7 @@ import tf_optim
 from tf_optim._base import front_ends
 from tf_optim._tools.bench import timing, workloads
 from tf_optim._tools.bench.contenders import pytorch, tensorflow
-from tf_optim._tools.bench.suites import FLOOR, Contender, Suite
+from tf_optim._tools.bench.suites import OVERHEAD, Contender, Suite
 
 WIDTHS = {"small": 64, "medium": 512, "large": 2048}
 MODES = {"eager": "eager", "traced": "graph", "compiled": "xla"}
@@ -72,7 +72,7 @@ class Row:
     label: str
     milliseconds: float
     peer: str
-    ratio: float  # the peer's time over ours. PyTorch has no floor, so there ours is net of it
+    ratio: float  # the peer's time over ours. Against PyTorch, ours is net of the overhead
 
 
 def _make(case: Case, front: str, ours: bool) -> Any:
@@ -98,7 +98,7 @@ def _suite(case: Case, front: str, mode: str, width: int) -> Suite:
         set_up = partial(tensorflow, make=partial(_make, which, front, ours), mode=MODES[mode])
         return Contender(name, set_up, in_graph=mode != "eager")
 
-    contenders = [contender(_OURS, case, True), FLOOR]
+    contenders = [contender(_OURS, case, True), OVERHEAD]
     if case.has_peer:
         contenders.append(contender("stock", case, False))
     else:
@@ -127,7 +127,7 @@ def combinations(every: bool, pattern: str) -> Iterator[tuple[str, Suite]]:
 def run(rounds: int, scale: float, every: bool, pattern: str) -> Iterator[Row]:
     for label, suite in combinations(every, pattern):
         ours, *others = timing.run(suite, rounds, scale).rows
-        peers = (row for row in others if row.name != FLOOR.name)
+        peers = (row for row in others if row.name != OVERHEAD.name)
         ratios = {row.name: (row.name == _TORCH and row.net_ratio) or row.ratio for row in peers}
         if ratios:
             peer = min(ratios, key=ratios.__getitem__)
