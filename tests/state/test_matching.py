@@ -394,6 +394,35 @@ def test_a_loaded_rate_that_replaces_another_is_named(front, own, warns, tmp_pat
     assert float(second.optimizer.learning_rate.numpy()) == np.float32(0.01)
 
 
+@pytest.mark.parametrize(("saved", "warns"), [("same", False), ("other", True), ("number", True)])
+def test_a_new_schedule_that_continues_a_run_is_named(front, keras, saved, warns, tmp_path):
+    cosine = keras.optimizers.schedules.CosineDecay
+    before = {"same": cosine(0.01, 2), "other": cosine(0.1, 2), "number": 0.01}[saved]
+    first, second = (
+        Run("AdamW", draw(0, [(3,)]), front, learning_rate=x) for x in (before, cosine(0.01, 2))
+    )
+    path = first.train([draw(1, [(3,)])] * 2).checkpoint().write(str(tmp_path / "run"))
+    with warnings_of("schedule goes on from its update 2, at 0") as caught:
+        second.checkpoint().read(path)
+    assert len(caught) == warns
+
+
+@pytest.mark.parametrize("built", [False, True])
+@pytest.mark.parametrize("names", ["ba", "bc"])
+def test_state_follows_weights_that_keras_loads_into_other_names(
+    front, front_end, keras, names, built, tmp_path
+):
+    source, model, path = two_layers(keras), two_layers(keras, names), weights_path(front, tmp_path)
+    fit(source, front_end.Adam(0.01)).save_weights(path)
+    model.compile(front_end.Adam(0.01), "mse")
+    if built:
+        model.optimizer.build(model.trainable_variables)
+    with warnings_of("restored in part") as caught:
+        model.load_weights(path)
+        assert bits(fit(model).weights) == bits(fit(source).weights)
+    assert not caught
+
+
 def damaged(store):
     """Stores that each have one fault, with a word of the error that names it."""
     manifest = json.loads(store["manifest"].tobytes())

@@ -1,8 +1,9 @@
 """Decides, by their names, which variable something that was saved belongs to.
 
 A path and a shape decide. Keras numbers its automatic names anew in each model, so paths that
-differ only by those numbers are paired where the whole list agrees. Values only break a tie that
-the names leave open. Whatever could still belong to either of two variables goes to neither.
+differ only by those numbers are paired where the whole list agrees. Values break a tie that the
+names leave open, or show that the whole list was loaded as it was saved. Whatever could still
+belong to either of two variables goes to neither.
 """
 
 import collections
@@ -126,6 +127,7 @@ class _Matcher:
 
     def run(self) -> Pairing:
         if self._evidence.by_values:
+            self._add(self._by_position())
             self._add(self._by_moved_numbers())
             self._add(self._by_exchanged_numbers())
         self._add(self._by_name())
@@ -170,6 +172,17 @@ class _Matcher:
     def _open_classes(self) -> list[_Class]:
         """Those whose paths may differ by their numbers."""
         return self._classes(lambda parts, identity: (parts[-1][0], identity.shape), open=True)
+
+    def _by_position(self) -> dict[int, int]:
+        """Keras loads weights by position, whatever the names. This shows that it has done so."""
+        before, now = (
+            [(each.shape, each.fingerprint) for each in side]
+            for side in (self._saved, self._current)
+        )
+        told = [each.fingerprint for each in self._saved if each.has_distinct_values]
+        is_same = before == now and 0 < len(told) == len(set(told))
+        has_loaded = self._evidence.weights_loaded and self._evidence.whole_list
+        return {k: k for k in range(len(now))} if is_same and has_loaded else {}
 
     def _by_name(self) -> dict[int, int]:
         # Where each side has numbers that the other lacks, equal paths may be chance.

@@ -52,6 +52,15 @@ def learning_rate_replaced(own: float, saved: float) -> None:
     )
 
 
+def schedule_continued(iterations: int, learning_rate: float) -> None:
+    warnings.warn(
+        f"The saved run had another learning rate. This optimizer's schedule goes on from its "
+        f"update {iterations}, at {learning_rate:.6g}. To start a new run from these weights, load "
+        "them before `compile`, or call `optimizer.reset_state()`.",
+        stacklevel=2,
+    )
+
+
 def unsure_of(setting: str, paths: Sequence[str | None]) -> None:
     if paths:
         warnings.warn(

@@ -71,6 +71,7 @@ class Snapshot:
     weights_beside: frozenset[str] = frozenset()  # see `saving.weights_beside`
     from_stock: bool = False  # its records may hold more, or less, than ours would
     finalized: bool = False  # see `OptimizerState`
+    schedule: tuple[float, ...] = ()  # two values of the learning rate's, if it had one
     links: Callable[[], Links] = Links
 
 
@@ -201,6 +202,7 @@ def _from_format_2(manifest: Manifest, arrays: Mapping[str, Any]) -> Snapshot:
         manifest["patterns"],
         manifest["by_position"],
         finalized=manifest.get("finalized") is True,
+        schedule=tuple(map(float, manifest.get("schedule", ())))[:2],
     )
 
 

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import tensorflow as tf
 
-from tf_optim._base import compat, views
-from tf_optim._checkpoint import saving, trackables
+from tf_optim._base import compat, scalars, views
+from tf_optim._checkpoint import messages, saving, trackables
 from tf_optim._checkpoint.snapshot import Manifest, Snapshot
 from tf_optim._keras import config as configs
 from tf_optim._keras import stock_configs
 from tf_optim._keras.base import OptimizerBase
+from tf_optim._state.state import ITERATIONS, LEARNING_RATE
 from tf_optim._step import local_accumulation
 
 
@@ -28,7 +30,15 @@ class SaveableOptimizer(OptimizerBase):
 
     def _manifest(self) -> Manifest:
         self._get_state()
-        return saving.describe(self._restore, self._resolver)
+        return saving.describe(self._restore, self._resolver) | {"schedule": self._scheduled()}
+
+    def _scheduled(self) -> list[float]:
+        """The learning rate's schedule, if it has one, halfway through the run so far and now."""
+        if not (tf.executing_eagerly() and scalars.is_schedule(self._config.initial_lr)):
+            return []
+        source, now = self._lr_source(), self._get_state().count(ITERATIONS)
+        counts = [now // 2, now] if now and scalars.is_schedule(source) else []
+        return [float(self._call_schedule(source, tf.constant(n, tf.int64))) for n in counts]
 
     def _snapshot(self) -> Snapshot:
         self._exchange_local_sums()
@@ -47,6 +57,10 @@ class SaveableOptimizer(OptimizerBase):
                 self._restore.load(saved, self._resolver.configs, hand_over)
         finally:
             self._store(_postponed=postponed)
+        if own := self._scheduled():
+            is_other = saved.schedule and not np.allclose(own, saved.schedule, 1e-4, 0)
+            if is_other or LEARNING_RATE in saved.shared:
+                messages.schedule_continued(self._get_state().count(ITERATIONS), own[-1])
 
     def _has_state_to_describe(self) -> bool:
         return self._is_built or bool(self._restore.pending or self._restore.scale_requests)
