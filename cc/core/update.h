@@ -27,13 +27,9 @@ class WeightDecay {
   uint32_t mask_;  // since infinity * 0 is NaN
 };
 
-// Whether the rule's loop also prefetches, and adds up the squares of the gradient. A CPU has time
-// for that while it waits for the slots, or for a division.
-template <class L, class R>
-constexpr bool kLoopSums = L::kInPlace && R::kSlots > 0;
-
 // Scales the gradient, decays the weights and applies the rule, in one loop, which on a CPU also
-// applies the factors. Returns the sum of the squares of `g`, or NaN if the loop does not take it.
+// prefetches and applies the factors. Returns the sum of the squares of `g`, or NaN if the loop
+// does not take it.
 template <class L, class R>
 TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& tile,
                                const RowMoments& row, const float* g, float scale, float* p,
@@ -77,7 +73,7 @@ TF_OPTIM_STAGE float ApplyRule(const Tensor& t, const Settings& s, const Tile& t
           L::FactoredAhead(t, tile, g + lo, p + lo));
     });
     return total;
-  } else if constexpr (kLoopSums<L, R>) {
+  } else if constexpr (L::kInPlace) {
     const typename L::template Cursors<R::kSlots> cursors(t, tile, g, p, slots.values);
     // In each of these two copies of the loop, the compiler knows which way the rule's branch goes.
     if (rule.Branches()) return L::Sum(tile.size, step, cursors);

@@ -44,7 +44,15 @@ TF_OPTIM_INLINE void PrefetchPages(uintptr_t begin, uintptr_t end) {
 }
 
 // The bytes by which requests run ahead of a loop over many arrays, and of one over one or two.
+// AVX-512's distance and level of cache were tuned on Zen 5, where Adam takes 0.8 of the time that
+// it does with the others. Those were tuned on Zen 3.
+#ifdef __AVX512F__
+constexpr uintptr_t kNear = 2560, kFar = 8192;
+TF_OPTIM_INLINE void PrefetchStreamLine(uintptr_t address) { PrefetchLine(address); }
+#else
 constexpr uintptr_t kNear = 1024, kFar = 8192;
+TF_OPTIM_INLINE void PrefetchStreamLine(uintptr_t address) { PrefetchFarLine(address); }
+#endif
 
 // Note [Steady prefetching]
 // A step on narrow state spends as long on arithmetic as on memory, so the two must overlap all the
@@ -91,23 +99,27 @@ struct Streams {
 
   TF_OPTIM_INLINE void Turn() {
     for (const float* array : arrays)
-      PrefetchFarLine(reinterpret_cast<uintptr_t>(array) + distance);
+      PrefetchStreamLine(reinterpret_cast<uintptr_t>(array) + distance);
     distance += kSlowTurn * sizeof(float);
   }
 };
 
-// With narrow slots, the loop of the rule requests the first half of the next tile's weights and
-// gradient, and all of its first two slots.
+// With float32 slots, the loop of the rule runs ahead on its own arrays and on a float32 EMA. With
+// narrow slots, it requests the first half of the next tile's weights and gradient, and all of its
+// first two slots.
 template <int kSlots>
 class RuleCursors {
  public:
   TF_OPTIM_INLINE RuleCursors(const Tensor& t, const Tile& tile, const float* g, const float* p,
                               float* const* slots)
-      : streams_{{g, p}, IsInStream(t, tile) ? kNear : 0},
+      : streams_{{g, p, p}, IsInStream(t, tile) ? kNear : 0},
         floats_(&t),
         slots_(&t),
-        narrow_(tile.ahead == 0 && t.slots[0].dtype != DType::kFloat32) {
-    for (int k = 0; k < kSlots; ++k) streams_.arrays[2 + k] = slots[k];
+        narrow_(kSlots > 0 && tile.ahead == 0 && t.slots[0].dtype != DType::kFloat32) {
+    for (int k = 0; k < kSlots; ++k) streams_.arrays[3 + k] = slots[k];
+    if (t.has_average && t.average.dtype == DType::kFloat32) {
+      streams_.arrays[2] = static_cast<const float*>(t.average.data) + tile.offset;
+    }
     if (!narrow_) return;
     const int64_t next = tile.offset + kLongTile;
     floats_ = Cursor(t.weight, t.sparse ? t.weight : t.gradient, next, kSlowTurn);
@@ -121,7 +133,7 @@ class RuleCursors {
   }
 
  private:
-  Streams<2 + kSlots> streams_;
+  Streams<3 + kSlots> streams_;
   Cursor floats_, slots_;
   bool narrow_;
 };
