@@ -1,4 +1,4 @@
-# Every target sets up what it needs, in $(VENV). docs/install.md describes the variables.
+# Every target sets up what it needs, in $(VENV). CONTRIBUTING.md describes the variables.
 PYTHON ?= python3
 VENV ?= .venv
 TF_VERSION ?= 2.22

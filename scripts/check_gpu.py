@@ -1,8 +1,18 @@
 """Builds the CUDA kernels, times them beside PyTorch, and checks them on a GPU.
 
-It needs g++, NVRTC, pybind11, NumPy, PyTorch, pytest and pytest-xdist, and for one stage JAX, but
+It needs g++, pybind11, NumPy, pytest, pytest-xdist and PyTorch, whose CUDA build brings NVRTC, but
 neither TensorFlow nor CMake. Each stage runs in processes of its own and has a time budget, so a
-failure hides nothing that comes after it. docs/gpu.md explains the output.
+failure hides nothing that comes after it.
+
+  build     compiles tf_optim_kernels into build/gpu
+  time      times the tables of docs/gpu.md, and a lazy embedding with and without padding
+  check     compares the kernels with the oracle and with the CPU
+  xla       builds the handler of XLA's custom call for JAX, which it needs, and compares it too
+  nvrtc     repeats the quick checks with each library that --nvrtc names
+  sanitize  repeats them under compute-sanitizer's memcheck, racecheck, synccheck and initcheck
+
+The targets on an H100 are 90% of a copy's bandwidth, no slower than PyTorch on plain AdamW, and
+1.3 times PyTorch with clipping and EMA.
 """
 
 import argparse
@@ -139,7 +149,9 @@ def run(command: Command) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
     parser.add_argument("--nvrtc", nargs="+", default=[], help="other copies of libnvrtc to check")
     parser.add_argument("--dry-run", action="store_true", help="try this script on a simulated GPU")

@@ -1,4 +1,4 @@
-"""A CUDA driver whose GPUs are simulated on the CPU. docs/gpu.md says what runs on it.
+"""A CUDA driver whose GPUs are simulated on the CPU. README.md says what runs on it.
 
 driver/     libcuda.so.1: devices, contexts, streams, memory and launches
 host/       one engine for its kernels: their source, compiled by g++ and run on fibers

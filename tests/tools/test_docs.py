@@ -9,6 +9,7 @@ from tf_optim._base import front_ends
 
 ROOT = pathlib.Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BESIDE_CODE = sorted([*ROOT.glob("cc/*/README.md"), *ROOT.glob("tests/*/README.md")])
 GUIDES = (
     *("index", "migrating", "addons", "choosing", "fine-tuning", "memory", "ema", "sparsity"),
     *("custom-loops", "distribution", "troubleshooting"),
@@ -50,7 +51,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.parametrize("page", PAGES + BESIDE_CODE, ids=name_of)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):

@@ -27,7 +27,7 @@ struct CUstream_st {
 
 namespace simulated_gpu {
 
-// The SIMULATED_GPU_* variables, which docs/gpu.md lists.
+// The SIMULATED_GPU_* variables, which ../README.md lists.
 struct Settings {
   std::vector<int> architectures;
   int version;
