@@ -230,7 +230,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--models", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--steps", type=int, help="of Keras AdamW's run, in place of each model's")
     parser.add_argument("--seeds", type=int, default=3, help="how many, counted from 0")
-    parser.add_argument("--rounds", type=int, default=9, help="timed turns of each contender")
+    parser.add_argument("--rounds", type=int, default=61, help="timed turns of each contender")
     parser.add_argument("--runs", type=pathlib.Path, help="a folder that keeps finished runs")
     parser.add_argument("--output", type=pathlib.Path, default=pathlib.Path("demo_output"))
     args = parser.parse_args(argv)
