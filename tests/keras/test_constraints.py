@@ -52,15 +52,21 @@ def test_the_result_is_the_nearest_point_of_the_ball(ball, xla, dtype, ulp):
 
 @needs_xla
 def test_rounding_survives_the_xla_pass_that_a_gpu_runs():
-    """That pass deletes pairs of casts. This flag adds it on a CPU."""
+    """That pass deletes pairs of casts. A flag adds it on a CPU, where the build has oneDNN."""
+    is_old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 21)
+    flag = "use_thunk_runtime=false" if is_old else "experimental_onednn_custom_call=true"
     code = """
         import tensorflow as tf, tf_optim
+        casts = tf.function(lambda x: tf.cast(tf.cast(x, "bfloat16"), "float32"), jit_compile=True)
+        print(float(casts(tf.fill([8], 0.3))[0]))
         clamp = tf.function(tf_optim.constraints.LInfBall(0.3).__call__, jit_compile=True)
         for dtype in ("float32", "float16", "bfloat16"):
             print(float(clamp(tf.ones(8, dtype))[0]))
     """
-    printed = run_python(code, XLA_FLAGS="--xla_cpu_experimental_onednn_custom_call=true")
-    assert [0.298 < float(line) <= 0.3 for line in printed.split()] == [True] * 3
+    cast, *clamped = map(float, run_python(code, XLA_FLAGS=f"--xla_cpu_{flag}").split())
+    if cast != float(np.float32(0.3)):
+        pytest.skip("this build of XLA does not run the pass on a CPU")
+    assert [0.298 < value <= 0.3 for value in clamped] == [True] * 3
 
 
 @every_ball
