@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
+from tests.harness import FRONT_ENDS, TF_VERSION
 from tf_optim._backends.native import library
 from tf_optim._base import front_ends
 
@@ -22,8 +23,6 @@ if not library.load().has_cuda:  # tests ask for the native backend wherever the
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
-
-FRONT_ENDS = ["keras3", "keras2", "legacy"][0 if front_ends.has_keras3() else 1 :]
 
 # Clusters, installs, whole programs, and files in which every test traces several models.
 SLOW_FILES = (
@@ -129,7 +128,6 @@ def pytest_runtest_call():
     try:
         return (yield)
     except RuntimeError as error:
-        is_old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 17)
-        if is_old and "cannot be compiled by XLA" in str(error):
+        if TF_VERSION < (2, 17) and "cannot be compiled by XLA" in str(error):
             pytest.skip("the native backend under XLA needs TensorFlow 2.17")
         raise

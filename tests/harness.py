@@ -22,6 +22,7 @@ from tf_optim._base import front_ends
 from tf_optim._state import storage
 
 ROOT = pathlib.Path(__file__).parent.parent
+TF_VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
 FRONT_ENDS = ["keras3", "keras2", "legacy"][0 if front_ends.has_keras3() else 1 :]
 BACKENDS = ["native", "portable"]
 FORMATS = ["float32", "bfloat16", "int8"]

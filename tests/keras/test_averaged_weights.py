@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tf_optim
 from tests import training
-from tests.harness import bits, class_of
+from tests.harness import TF_VERSION, bits, class_of
 
 HELD_OUT = {"validation_data": training.make_data(1)}
 AVERAGES = ["ema", "ScheduleFreeAdamW", "SWA", "MovingAverage", "Lookahead"]
@@ -119,7 +118,7 @@ def test_schedule_free_goes_on_after_early_stopping_restores_weights(front, fron
     model = compiled(front_end, keras, "ScheduleFreeAdamW")
     stop = keras.callbacks.EarlyStopping("loss", 9, patience=2, restore_best_weights=True)
     # Keras 2.15 restores before `fit` finalises, so there only the callback shows it the average.
-    needs_swap = front == "legacy" or tf.__version__.startswith("2.15.")
+    needs_swap = front == "legacy" or TF_VERSION == (2, 15)
     swaps = [front_end.callbacks.SwapEMAWeights(swap_on_epoch=True)] * needs_swap
     training.fit(model, epochs=9, callbacks=[*swaps, stop])
     restored, seen = model.get_weights(), []

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import tf_optim
 from tests import training as models
-from tests.harness import needs_keras3, warnings_of
+from tests.harness import TF_VERSION, needs_keras3, warnings_of
 
 every_wrapper = pytest.mark.parametrize("wrapper", [None, "stock", "ours"])
 
@@ -153,7 +153,7 @@ def test_checkpoints_hold_what_their_place_in_the_list_says(front_end, keras, tm
 
 @pytest.mark.parametrize("swap_on_epoch", [False, True])
 def test_early_stopping_restores_the_best_weights(front_end, keras, swap_on_epoch):
-    if not swap_on_epoch and tf.__version__.startswith("2.15."):
+    if not swap_on_epoch and TF_VERSION == (2, 15):
         pytest.skip("Keras 2.15 restores before `fit` ends, so it needs swap_on_epoch=True")
     model = models.compiled(keras, front_end.Adam(0.02, use_ema=True, ema_momentum=0.5))
     stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=1, restore_best_weights=True)

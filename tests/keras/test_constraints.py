@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tf_optim
-from tests.harness import needs_xla, run_python
+from tests.harness import TF_VERSION, needs_xla, run_python
 
 ORDERS = {"L1Ball": 1, "L2Ball": 2, "LInfBall": np.inf}
 every_ball = pytest.mark.parametrize("ball", ORDERS)
@@ -53,7 +53,7 @@ def test_the_result_is_the_nearest_point_of_the_ball(ball, xla, dtype, ulp):
 @needs_xla
 def test_rounding_survives_the_xla_pass_that_a_gpu_runs():
     """That pass deletes pairs of casts. A flag adds it on a CPU, where the build has oneDNN."""
-    is_old = tuple(map(int, tf.__version__.split(".")[:2])) < (2, 21)
+    is_old = TF_VERSION < (2, 21)
     flag = "use_thunk_runtime=false" if is_old else "experimental_onednn_custom_call=true"
     code = """
         import tensorflow as tf, tf_optim
@@ -64,9 +64,9 @@ def test_rounding_survives_the_xla_pass_that_a_gpu_runs():
             print(float(clamp(tf.ones(8, dtype))[0]))
     """
     cast, *clamped = map(float, run_python(code, XLA_FLAGS=f"--xla_cpu_{flag}").split())
+    assert [0.298 < value <= 0.3 for value in clamped] == [True] * 3
     if cast != float(np.float32(0.3)):
         pytest.skip("this build of XLA does not run the pass on a CPU")
-    assert [0.298 < value <= 0.3 for value in clamped] == [True] * 3
 
 
 @every_ball

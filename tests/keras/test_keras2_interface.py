@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_optim
 from tests import training
 from tests.conftest import keras_of
-from tests.harness import bits, run_python
+from tests.harness import TF_VERSION, bits, run_python
 from tests.keras.subclasses import assert_like_stock, trained, variables_of
 
 keras, ours = keras_of("keras2"), tf_optim.keras2
@@ -237,7 +237,7 @@ print(model.optimizer.inner_optimizer.active_backend, int(model.optimizer.iterat
 
 
 def test_a_script_changes_one_import_and_resumes_in_a_new_process(tmp_path):
-    legacy_keras = {} if tf.__version__.startswith("2.15") else {"TF_USE_LEGACY_KERAS": "1"}
+    legacy_keras = {} if TF_VERSION == (2, 15) else {"TF_USE_LEGACY_KERAS": "1"}
     run_python(SCRIPT, tmp_path, "start", **legacy_keras)
     assert run_python(SCRIPT, tmp_path, "resume", **legacy_keras).split() == ["native", "32"]
     actual, expected = (np.load(tmp_path / f"{name}.npz") for name in ("ours", "stock"))

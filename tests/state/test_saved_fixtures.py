@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from tests.fixtures import make
-from tests.harness import BACKENDS, FRONT_ENDS, assert_same_update
+from tests.harness import BACKENDS, FRONT_ENDS, TF_VERSION, assert_same_update
 
 
 def load(name, path, backend, front):
     kind = make.RUNS[name][3]
     if kind in (".keras", ".h5"):
-        if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 22):
+        if TF_VERSION < (2, 22):
             pytest.skip("an older Keras cannot read the layers of a newer one's model file")
         model = make.keras_for(name).models.load_model(path)
         model.optimizer.backend = backend
